@@ -1,0 +1,36 @@
+"""Nested dicts of arrays, as observations and batches are."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+KeyPath = tuple[str, ...]
+Batch = dict[str, Any]
+
+
+def flatten(tree: Mapping[str, Any], prefix: KeyPath = ()) -> dict[KeyPath, Any]:
+    """The leaves of a nested dict, by their paths of keys."""
+    leaves = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            leaves.update(flatten(value, (*prefix, key)))
+        else:
+            leaves[(*prefix, key)] = value
+    return leaves
+
+
+def unflatten(leaves: Iterable[tuple[KeyPath, Any]]) -> Batch:
+    """The nested dict that has these (path, leaf) pairs."""
+    tree: Batch = {}
+    for path, value in leaves:
+        branch = tree
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = value
+    return tree
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each leaf of `tree`, together with the same leaf of each of `others`."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in tree}
+    return function(tree, *others)

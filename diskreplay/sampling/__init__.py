@@ -1,0 +1,1 @@
+"""Choosing rows and assembling them into batches."""

@@ -1,0 +1,1 @@
+"""The bytes on disk: Zarr shards, logs, and the kernels that write and read them."""
