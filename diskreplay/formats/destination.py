@@ -1,0 +1,77 @@
+"""Write a file or a folder so that it appears whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import diskreplay as dr
+from diskreplay.errors import (
+    AlreadyExistsError,
+    FormatError,
+    InvalidInputError,
+    LockedError,
+    NotABufferError,
+)
+
+StrPath = str | os.PathLike[str]
+
+# A buffer or an archive, and a Minari dataset: a mistyped path must not cost anyone another kind of folder.
+_DATASET_MARKERS = ("zarr.json", "data/metadata.json")
+
+
+@contextmanager
+def staged(
+    destination: StrPath, *, overwrite: bool = False, sources: Iterable[StrPath] = ()
+) -> Iterator[Path]:
+    """Yield an unused path to write to, which becomes `destination` if the block succeeds.
+
+    After an error or Ctrl-C the destination is as it was. It may not overlap any of `sources`.
+    """
+    target = Path(destination).expanduser().resolve()
+    for source in (Path(source).expanduser().resolve() for source in sources):
+        if source.is_relative_to(target) or target.is_relative_to(source):
+            raise InvalidInputError(f"the destination {target} overlaps the source {source}: choose another")
+    _check_replaceable(target, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, so that publishing is a rename within one file system.
+    workspace = Path(tempfile.mkdtemp(prefix=f".{target.name[:40]}.", suffix=".partial", dir=target.parent))
+    draft, replaced = workspace / "new" / target.name, workspace / "old"
+    try:
+        draft.parent.mkdir()
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            _sync(path)
+        _check_replaceable(target, overwrite)  # it may have appeared during the work
+        if target.is_dir() or (target.exists() and draft.is_dir()):
+            target.rename(replaced)
+        draft.replace(target)
+        _sync(target.parent)
+    finally:
+        if replaced.exists() and not target.exists():
+            replaced.rename(target)
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _check_replaceable(target: Path, overwrite: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise AlreadyExistsError(f"{target} exists: pass --overwrite (overwrite=True) to replace it")
+    if target.is_file():
+        return
+    if not any((target / marker).is_file() for marker in _DATASET_MARKERS):
+        raise AlreadyExistsError(f"{target} is neither a buffer nor a dataset, so it is not replaced")
+    with suppress(NotABufferError, FormatError):
+        if dr.describe(target)["writer_live"]:
+            raise LockedError(f"{target} is being written to, so it is not replaced")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
