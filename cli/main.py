@@ -15,6 +15,7 @@ from typer.core import TyperGroup
 
 from diskreplay.errors import DiskReplayError
 
+from . import browse, health, history, pictures, record, stats
 from .output import examples, print_error
 
 
@@ -51,6 +52,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.add_typer(health.app)
+app.add_typer(stats.app)
+app.add_typer(browse.app)
+app.add_typer(pictures.app)
+app.add_typer(history.app)
+app.add_typer(record.app)
 
 
 def main() -> None:

@@ -17,6 +17,10 @@ import typer
 BufferPath = Annotated[Path, typer.Argument(metavar="PATH", help="The buffer's folder.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the destination if it exists.")]
+Fields = Annotated[
+    list[str] | None, typer.Option("--field", "-f", help="Only this field, such as obs/image. Repeatable.")
+]
+Alpha = Annotated[float, typer.Option(help="The priority exponent, for the effective sample size.")]
 
 UNLIMITED_WIDTH = 100_000
 
@@ -104,6 +108,14 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
     ) as bar:
         task = bar.add_task(escape(plain(description)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
 
 
 def format_bytes(size: int) -> str:
