@@ -1,0 +1,189 @@
+"""`export_dataset`: a buffer's episodes as a Minari dataset, a D4RL file or an npz."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from diskreplay.errors import InvalidInputError, NotEnoughDataError, require
+from diskreplay.formats import hdf5
+from diskreplay.formats.columns import Rows, row_count
+from diskreplay.formats.destination import StrPath, staged
+from diskreplay.formats.minari_write import write_minari
+from diskreplay.formats.npz import write_npz
+from diskreplay.formats.transfer import (
+    SCAN_COLUMNS,
+    BufferLike,
+    Progress,
+    Transfer,
+    path_of,
+    silent,
+    snapshot,
+)
+from diskreplay.formats.transitions import EPISODE_END, HAS_NEXT, TERMINATED, TRUNCATED, episode_pieces
+from diskreplay.nested import Batch, flatten, map_leaves, unflatten
+
+if TYPE_CHECKING:
+    from diskreplay import Hindsight
+    from diskreplay.buffer import ReplayBuffer
+
+FORMATS = ("minari", "d4rl", "npz")
+_SUFFIXES = {".hdf5": "d4rl", ".h5": "d4rl", ".npz": "npz"}
+_D4RL_NAMES = {
+    "obs": "observations",
+    "next_obs": "next_observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+}
+
+
+def export_dataset(
+    source: BufferLike,
+    destination: StrPath,
+    *,
+    format: str | None = None,
+    env_id: str | None = None,
+    hindsight: "Hindsight | None" = None,
+    gamma: float = 0.99,
+    seed: int | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Transfer:
+    """Stream a buffer's episodes into a dataset, which appears only once it is whole.
+
+    `format` is minari, d4rl or npz; by default the suffix decides (.hdf5, .h5, .npz). `env_id` gives a Minari
+    dataset its Gymnasium environment and spaces. With `hindsight`, each episode is followed by its relabelled
+    copies, drawn with `seed`; `gamma` is for the geometric strategy.
+    """
+    path, target = path_of(source), Path(destination)
+    layout = format.lower() if format else _SUFFIXES.get(target.suffix.lower())
+    if layout not in FORMATS:
+        came = f"format is {format!r}" if format else f"the name {target.name!r} does not tell the format"
+        raise InvalidInputError(f"{came}: pass --format with one of {', '.join(FORMATS)}")
+    if env_id and layout != "minari":
+        raise InvalidInputError(f"only Minari datasets record an environment, not {layout}")
+    notes: list[str] = []
+    with (
+        staged(target, overwrite=overwrite, sources=[path]) as draft,
+        snapshot(path, draft.parent, seed) as buffer,
+    ):
+        if not len(buffer):
+            raise NotEnoughDataError(f"{path} is empty")
+        needed = ["obs", "next_obs", "action", "reward"] if layout != "npz" else []
+        if missing := [n for n in needed if n not in buffer.fields and not (hindsight and n == "reward")]:
+            raise InvalidInputError(f"{layout} needs {', '.join(missing)}, which {path} lacks: export to npz")
+        blocks = _blocks(buffer, progress)
+        unknown = _unknown_endings(buffer)
+        if hindsight:
+            blocks = _relabelled(blocks, buffer, hindsight, gamma, np.random.default_rng(seed))
+            if unknown:
+                notes.append(f"left out {unknown:,} last steps whose final observation is unknown")
+        if layout == "minari":
+            steps, episodes = write_minari(draft, target, blocks, env_id, notes)
+        else:
+            tally = _Tally(blocks)
+            if layout == "npz":
+                write_npz(draft, tally)
+            else:
+                _write_d4rl(draft, tally, bool(unknown and not hindsight), notes)
+            steps, episodes = tally.steps, tally.episodes
+        if not steps:
+            raise NotEnoughDataError(f"{path} has no step whose next observation is known")
+    return Transfer(target, layout, steps, episodes, notes)
+
+
+class _Tally:
+    """Counts the steps and episodes that pass through."""
+
+    def __init__(self, blocks: Iterable[Rows]) -> None:
+        self._blocks = blocks
+        self.steps = self.episodes = 0
+
+    def __iter__(self) -> Iterator[Rows]:
+        for rows in self._blocks:
+            self.steps += row_count(rows)
+            self.episodes += int(rows[EPISODE_END].sum())
+            yield rows
+
+
+def _blocks(buffer: "ReplayBuffer", progress: Progress) -> Iterator[Rows]:
+    """The stored fields and `episode_end`, episode after episode."""
+    done = 0
+    for batch in buffer.scan(order="episode"):
+        rows = flatten({name: value for name, value in batch.items() if name not in SCAN_COLUMNS})
+        yield rows | {EPISODE_END: batch["episode_end"]}
+        done += len(batch["id"])
+        progress(done, len(buffer))
+
+
+def _unknown_endings(buffer: "ReplayBuffer") -> int:
+    if "has_next" not in buffer.fields:
+        return 0
+    return sum(int((~batch["has_next"]).sum()) for batch in buffer.scan(fields=["has_next"]))
+
+
+def _write_d4rl(path: Path, blocks: Iterable[Rows], without_next: bool, notes: list[str]) -> None:
+    left_out = {"episode_end", "has_next"}
+    if without_next:  # D4RL's own way to say that: its readers would bootstrap from a placeholder
+        left_out.add("next_obs")
+        notes.append("left out next_observations, since some episodes have no final observation")
+    with require("h5py", "hdf5").File(path, "w") as file:
+        for rows in blocks:
+            terminated = rows.setdefault(TERMINATED, np.zeros(row_count(rows), bool))
+            rows[TRUNCATED] = rows.get(TRUNCATED, False) | (rows[EPISODE_END] & ~terminated)
+            hdf5.append(
+                file, {_d4rl_key(key): array for key, array in rows.items() if key[0] not in left_out}
+            )
+
+
+def _d4rl_key(key: tuple[str, ...]) -> tuple[str, ...]:
+    if key[0] in _D4RL_NAMES.values():  # an extra field, such as antmaze's own terminals
+        return ("infos", *key)
+    return (_D4RL_NAMES.get(key[0], key[0]), *key[1:])
+
+
+def _relabelled(
+    blocks: Iterable[Rows],
+    buffer: "ReplayBuffer",
+    hindsight: "Hindsight",
+    gamma: float,
+    rng: np.random.Generator,
+) -> Iterator[Rows]:
+    pieces: list[Rows] = []
+    for piece in episode_pieces(blocks):
+        pieces.append(piece)
+        if not piece[EPISODE_END][-1]:
+            continue
+        episode = {key: np.concatenate([rows[key] for rows in pieces]) for key in piece if key != EPISODE_END}
+        pieces = []
+        known = episode.pop(HAS_NEXT, np.ones(row_count(episode), bool))  # else its achieved goal is unknown
+        if length := int(known.sum()):
+            steps = unflatten((key, array[:length]) for key, array in episode.items())
+            copies = hindsight.relabel_episode(
+                steps, rng, gamma=gamma, random_states=lambda count: _random_states(buffer, count)
+            )
+            yield _with_ends(flatten(copies), length)
+
+
+def _with_ends(rows: Rows, length: int) -> Rows:
+    """Mark where relabelled rows stop being one trajectory: at a copy's end, or where the goal changes."""
+    ends = np.zeros(row_count(rows), bool) | rows.get(TERMINATED, False)
+    ends[length - 1 :: length] = True
+    for key, now in rows.items():
+        if key[0] == "obs":
+            then = rows["next_obs", *key[1:]]
+            differs = (now[1:] != then[:-1]) & (now[1:] == now[1:])  # NaN continues as NaN
+            ends[:-1] |= differs.any(axis=tuple(range(1, now.ndim)))
+    return rows | {EPISODE_END: ends}
+
+
+def _random_states(buffer: "ReplayBuffer", count: int) -> Batch | np.ndarray:
+    fields = [name for name in ("next_obs", "has_next") if name in buffer.fields]
+    drawn = buffer.sample(count, fields=fields)
+    while "has_next" in drawn and (blank := np.flatnonzero(~drawn["has_next"])).size:
+        again = buffer.sample(len(blank), fields=fields)
+        map_leaves(lambda kept, new, rows=blank: kept.__setitem__(rows, new), drawn, again)
+    return drawn["next_obs"]

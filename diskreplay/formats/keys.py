@@ -1,0 +1,105 @@
+"""Which array of a source becomes which field of the buffer."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from diskreplay.errors import InvalidInputError
+from diskreplay.formats.columns import show
+from diskreplay.nested import KeyPath
+
+# `done` is "terminated or truncated". It is never stored: the import splits it into the two.
+_SPELLINGS = {
+    "obs": ("observation", "observations"),
+    "next_obs": ("next_observation", "next_observations", "obs_next"),
+    "action": ("actions", "act", "acts"),
+    "reward": ("rewards", "rew", "rews"),
+    "terminated": ("terminal", "terminals", "termination", "terminations", "term"),
+    "truncated": ("timeout", "timeouts", "truncation", "truncations"),
+    "done": ("dones",),
+    "episode_end": (),
+    "has_next": (),
+}
+_MEANINGS = {name: field for field, names in _SPELLINGS.items() for name in (field, *names)}
+MEANINGFUL = frozenset(_SPELLINGS)
+# Batch columns and the keywords of `extend`.
+_TAKEN = MEANINGFUL | {
+    *("id", "discount", "weight", "relabeled", "mask", "is_first", "source"),
+    *("env", "step", "episode", "priority"),
+}
+
+
+def parse(name: str) -> KeyPath:
+    key = tuple(part for part in name.split("/") if part)
+    if not key:
+        raise InvalidInputError(f"{name!r} is not the name of a key")
+    return key
+
+
+def meaning(key: KeyPath) -> KeyPath:
+    """The key, with a usual spelling of a field at its top replaced by that field's name."""
+    return (_MEANINGS.get(key[0].strip().lower(), key[0]), *key[1:])
+
+
+def _within(key: KeyPath, group: KeyPath) -> bool:
+    return key[: len(group)] == group
+
+
+class KeyMap:
+    """The user's choices, `keys` (field -> source key) and `drop`, on top of the usual spellings.
+
+    The fields in `plain` lose their meaning, and stay under the source's name. With `rest_is_obs`, arrays
+    that have no meaning become the observation, unless something else is.
+    """
+
+    def __init__(
+        self, keys: Mapping[str, str], drop: Iterable[str], plain: Collection[str], rest_is_obs: bool
+    ) -> None:
+        self._rules = [(parse(source), meaning(parse(field))) for field, source in keys.items()]
+        self._drop = [parse(name) for name in drop]
+        self._plain = plain
+        self._rest_is_obs = rest_is_obs
+
+    def chose(self, field: str) -> bool:
+        return any(target[0] == field for _, target in self._rules)
+
+    def check_used(self, available: Collection[KeyPath]) -> None:
+        for named in (*self._drop, *(source for source, _ in self._rules)):
+            if not any(_within(key, named) for key in available):
+                raise InvalidInputError(
+                    f"the source has no key {show(named)!r}: it has {', '.join(map(show, available))}"
+                )
+
+    def plan(self, available: Collection[KeyPath]) -> dict[KeyPath, KeyPath]:
+        """For each field, the source key that it comes from."""
+        targets = {key: self._targets(key) for key in available}
+        observed = {meaning(key)[1:]: targets[key] for key in available if meaning(key)[0] == "obs"}
+        for key in available:  # what the user does to an observation holds for its successor
+            if meaning(key)[0] == "next_obs" and key[1:] in observed and targets[key] == [meaning(key)]:
+                targets[key] = [("next_obs", *field[1:]) for field in observed[key[1:]] if field[0] == "obs"]
+        pairs = [(field, key) for key, fields in targets.items() for field in fields]
+        if self._rest_is_obs and not any(field[0] == "obs" for field, _ in pairs):
+            pairs = [
+                (field if field[0] in MEANINGFUL or self.chose(field[0]) else ("obs", *key), key)
+                for field, key in pairs
+            ]
+        plan: dict[KeyPath, KeyPath] = {}
+        for field, key in sorted(pairs, key=lambda pair: len(pair[0])):
+            for depth in range(1, len(field) + 1):
+                if other := plan.get(field[:depth]):
+                    raise InvalidInputError(
+                        f"{show(other)!r} and {show(key)!r} would both be the field {show(field[:depth])!r}: "
+                        "give one another name with --key FIELD=KEY, or leave it out with --drop KEY"
+                    )
+            plan[field] = key
+        return plan
+
+    def _targets(self, key: KeyPath) -> list[KeyPath]:
+        matches = [(source, field) for source, field in self._rules if _within(key, source)]
+        depth = max((len(source) for source, _ in matches), default=0)
+        if any(_within(key, dropped) and len(dropped) > depth for dropped in self._drop):
+            return []
+        if matches:
+            return [(*field, *key[depth:]) for source, field in matches if len(source) == depth]
+        field = meaning(key)
+        if field[0] in MEANINGFUL and field[0] not in self._plain:
+            return [field]
+        return [(f"source_{key[0]}", *key[1:]) if key[0] in _TAKEN else key]
