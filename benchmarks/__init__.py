@@ -1,0 +1,1 @@
+"""Speed and cost measurements. Run them from the root of a clone; docs/benchmarks.md describes each."""

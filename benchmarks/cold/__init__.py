@@ -1,0 +1,1 @@
+"""Sampling real Atari frames from files larger than memory."""

@@ -1,0 +1,1 @@
+"""What a buffer costs in disk, memory and waiting, against the project's limits."""
