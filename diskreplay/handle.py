@@ -1,0 +1,292 @@
+"""One process's hold on a buffer: its lock, its store, and how it opens, closes and crosses a fork."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import ClosedError, InvalidInputError, ReadOnlyError
+from .limiter import RateLimit
+from .sampling.batches import Batches
+from .sampling.hindsight import Hindsight
+from .sampling.priorities import as_priorities, check_priorities
+from .sampling.samplers import Sampler, check_number, check_whole
+from .sampling.state import SamplingState
+from .storage import files, manifest, opening, snapshot
+from .storage.append import ACROSS_ENVS, ONE_STEP
+from .storage.inputs import as_array, as_arrays, cast
+from .storage.opening import Wishes
+from .storage.records import MAX_ENVS, Tally
+from .storage.state import TALLY_OFFSET
+from .storage.store import Companion, Store
+from .storage.writable import WritableStore, check_capacity, random_state
+
+_NO_WISHES = Wishes(None, {}, None, None)
+
+
+@dataclass
+class Options:
+    """The settings that belong to the program."""
+
+    sampler: Sampler
+    hindsight: Hindsight | None
+    n_step: int
+    gamma: float
+    min_size: int
+    writer: str | None
+    limiter: RateLimit | None
+    allow_cuts: bool
+    flush_interval: float | None
+
+    def __post_init__(self) -> None:
+        kinds = {
+            "sampler": Sampler,
+            "hindsight": Hindsight | None,
+            "writer": str | None,
+            "limiter": RateLimit | None,
+        }
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):
+                raise InvalidInputError(
+                    f"{name}: got {getattr(self, name)!r}, expected an instance of {kind}"
+                )
+        self.n_step, self.min_size = (
+            check_whole("n_step", self.n_step, 1),
+            check_whole("min_size", self.min_size),
+        )
+        self.gamma = check_number("gamma", self.gamma, 0, 1)
+        if self.flush_interval is not None:
+            check_number("flush_interval", self.flush_interval, 1e-3, 1e6)
+
+    def for_reader(self) -> "Options":
+        return replace(self, writer=None, limiter=None)
+
+
+class Handle:
+    """Until `open` is called, and again after a fork, it is a reader that opens when first used."""
+
+    _all: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+    def __init__(self, root: Path, options: Options) -> None:
+        self.root, self.options = root, options
+        self.closed = False
+        self._become_reader()
+        self._all.add(self)
+
+    def _become_reader(self) -> None:
+        self.lock = threading.RLock()
+        self.batches: Batches | None = None
+        self.read_only = True
+        self.appending = 0  # the append kernel's record, while a plain add needs nothing else
+        self.gated = bool(self.options.limiter or self.options.min_size)
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        for handle in list(cls._all):
+            handle.options = handle.options.for_reader()
+            handle._become_reader()
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is collected, or the interpreter exits."""
+        weakref.finalize(owner, self._close_if_writing)
+
+    def _close_if_writing(self) -> None:
+        if not self.read_only:  # a reader may still serve `episodes`, and holds nothing that needs closing
+            self.close()
+
+    def open(self, mode: str, wishes: Wishes, seed: int | None) -> None:
+        if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
+            raise InvalidInputError(f"seed: got {seed!r}, expected a whole number that is not negative")
+        seed, options = None if seed is None else int(seed), self.options
+        with self.lock, files.storage_errors(self.root):
+            if mode != "r":
+                opening.create(self.root, wishes, exclusive=mode == "x")
+            opening.check_wishes(self.root, manifest.read(self.root), wishes)
+            store: Store
+            if mode == "r":
+                store = Store(self.root)
+                store.load()
+                store.record.random = random_state(seed)
+                check_capacity(store, wishes.capacity)
+            else:
+                store = WritableStore(
+                    self.root,
+                    options.writer,
+                    self.lock,
+                    allow_cuts=options.allow_cuts,
+                    interval=options.flush_interval,
+                )
+                store.start(wishes, seed)
+            try:
+                batches = Batches(
+                    SamplingState(store), options.sampler, options.hindsight, options.n_step, options.gamma
+                )
+                if store.manifest.schema:
+                    batches.schema()
+                    batches.state.catch_up()
+            except BaseException:
+                store.companion = Companion()
+                store.close()
+                raise
+            self.batches, self.read_only = batches, mode == "r"
+
+    def ready(self) -> Batches:
+        """Call with the lock held."""
+        if self.closed:
+            raise ClosedError(f"{self.root} is closed")
+        if self.batches is None:
+            self.open("r", _NO_WISHES, None)
+        assert self.batches is not None
+        return self.batches
+
+    @contextmanager
+    def access(self, *, flush: bool = False) -> Iterator[Batches]:
+        with self.lock:
+            batches = self.ready()
+            batches.store.refresh()
+            if flush:
+                self.flush()
+            yield batches
+
+    def manifest(self) -> manifest.Manifest:
+        with self.access() as batches:
+            return batches.store.manifest
+
+    def writable(self, action: str) -> WritableStore:
+        store = self.ready().store
+        if not isinstance(store, WritableStore):
+            raise ReadOnlyError(
+                f"cannot {action}: this handle on {self.root} only reads (it has mode='r', or crossed a fork or a "
+                "pickle); another process adds by opening the folder with a writer= name"
+            )
+        return store
+
+    def owner(self, action: str) -> WritableStore:
+        store = self.writable(action)
+        if store.name is not None:
+            raise ReadOnlyError(f"cannot {action}: only the handle opened without a writer= name may")
+        return store
+
+    def add(
+        self, values: dict[str, Any], axis: int, env: Any, priority: Any, episode_end: Any = None
+    ) -> None:
+        arguments = {}
+        if axis == ACROSS_ENVS and env is not None:
+            arguments["env_ids"] = env_ids = _per_step("env", env, np.int64)
+            env = int(env_ids.max(initial=0) if env_ids.min(initial=0) >= 0 else env_ids.min())
+        env = 0 if env is None and axis == ACROSS_ENVS else check_whole("env", env, 0, MAX_ENVS - 1)
+        if episode_end is not None:
+            arguments["episode_ends"] = _per_step("episode_end", episode_end, np.bool_)
+        if priority is not None:
+            first = () if axis == ONE_STEP else next(iter(as_arrays(values).values())).shape[:1]
+            arguments["priorities"] = as_priorities(priority, first).reshape(-1)
+            check_priorities(arguments["priorities"])
+        if self.options.limiter:
+            self.options.limiter.wait(True, self.totals)
+        with self.lock:
+            store, batches = self.writable("add"), self.ready()
+            if (appender := store.appender_for(values, axis, batches.check_schema)) is None:
+                return
+            state = batches.state
+            review, sets_priorities = state.review(), priority is not None and state.owned
+            if sets_priorities:
+                state.priorities()
+            count = appender.add(values, axis, env, arguments, review)
+            store.raise_fault()
+            if sets_priorities:
+                state.give_priorities(count, arguments["priorities"])
+            store.flush_if_far_ahead()
+            self.appending = 0 if review or self.options.limiter else appender.address
+
+    def end_episode(self, env: int, *, discard: bool) -> None:
+        env = check_whole("env", env, 0, MAX_ENVS - 1)
+        with self.lock:
+            store = self.writable("change an episode")
+            if store.appender is not None:
+                store.appender.end_episode(env, discard)
+                store.raise_fault()
+
+    def set_sampler(self, sampler: Sampler) -> None:
+        with self.access() as batches:
+            batches.set_sampler(sampler)
+            self.options.sampler, self.appending = sampler, 0
+
+    def set_bounds(self, action: str, capacity: int | None, *, clear: bool) -> None:
+        with self.access(flush=True):
+            self.owner(action).set_bounds(capacity, clear=clear)
+            self.flush()
+
+    def totals(self) -> tuple[int, int]:
+        """The steps added and sampled, by all writers."""
+        with self.lock:
+            store = self.ready().store
+            store.refresh()
+            return sum(log.record.head for log in store.logs), sum(tally.sampled for tally in _tallies(store))
+
+    def stats(self) -> dict[str, int]:
+        with self.access() as batches:
+            added, sampled = self.totals()
+            logs, own = batches.store.logs, batches.state.tally if self.read_only else Tally()
+            discarded = sum(log.record.discarded for log in logs)
+            return {
+                "added": added,
+                "sampled": sampled + own.sampled,
+                "evicted": added - discarded - sum(map(len, logs)),
+                "cut": sum(log.record.cut for log in logs),
+                "discarded": discarded,
+                "stale_updates": own.stale_updates
+                + sum(tally.stale_updates for tally in _tallies(batches.store)),
+            }
+
+    def flush(self) -> None:
+        with self.lock:
+            store = self.ready().store
+        if isinstance(store, WritableStore):
+            store.flush()
+
+    def restore(self, name: str) -> None:
+        with self.access(flush=True):
+            store = self.owner("restore")
+            try:
+                with store.paused():
+                    snapshot.restore(store, name)
+            finally:
+                if manifest.read(self.root).data != store.writer.log.folder.parent.name:
+                    self.appending, self.batches, self.read_only = 0, None, True
+                    store.abandon()
+                    self.open("a", _NO_WISHES, None)
+
+    def close(self) -> None:
+        if self.batches is not None and self.batches.store.is_own_thread():
+            threading.Thread(target=self.close).start()  # the garbage collector can run anywhere
+            return
+        with self.lock:
+            batches, self.batches, self.appending, self.closed = self.batches, None, 0, True
+            if batches is not None:
+                try:
+                    batches.store.close()
+                finally:
+                    batches.state.reset()
+
+
+def _tallies(store: Store) -> list[Tally]:
+    return [Tally.from_address(log.record.cursor + TALLY_OFFSET) for log in store.logs]
+
+
+def _per_step(name: str, values: Any, dtype: type[np.generic]) -> np.ndarray:
+    array = as_array(name, values)
+    if array.ndim != 1 or (name == "env" and array.dtype == bool):
+        raise InvalidInputError(
+            f"{name}: got {array.dtype} {array.shape}, expected one {np.dtype(dtype)} for each step"
+        )
+    return cast(name, array, np.dtype(dtype))
+
+
+os.register_at_fork(after_in_child=Handle._after_fork)

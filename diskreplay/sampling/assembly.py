@@ -1,0 +1,139 @@
+"""Describing a batch to the gather kernel, and wrapping what it returns."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidInputError, NotFoundError
+from ..nested import Batch, KeyPath, unflatten
+from ..storage.records import TERMINATED, TRUNCATED
+from ..storage.schema import Field, Schema
+from ..storage.store import Store
+from . import gather as kernel
+from .gather import gather
+
+_FLAG_BITS = {("terminated",): TERMINATED, ("truncated",): TRUNCATED}
+# What the links tell of a row. The names that could be a field's have a space, which a keyword's has not.
+EXTRAS = {
+    "discount": (kernel.DISCOUNT, Field((), np.float32)),
+    "is_first": (kernel.IS_FIRST, Field((), bool)),
+    "env": (kernel.ENV, Field((), np.int64)),
+    " step": (kernel.STEP, Field((), np.int64)),
+    " episode": (kernel.EPISODE, Field((), np.int64)),
+}
+_empty = np.empty
+
+
+def select(schema: Schema, names: Iterable[str] | None) -> tuple[KeyPath, ...]:
+    """The leaves of the fields that a caller names. Naming a batch's own column is harmless."""
+    if names is None:
+        return tuple(schema.fields)
+    wanted = {names} if isinstance(names, str) else set(names)
+    if unknown := wanted - {*schema.names, "id", "discount", "weight", "relabeled", "mask", "is_first"}:
+        raise InvalidInputError(
+            f"fields: got {sorted(map(str, unknown))}, expected some of {list(schema.names)}"
+        )
+    return tuple(path for path in schema.fields if path[0] in wanted)
+
+
+def check_n_step(schema: Schema, n_step: int) -> None:
+    rewards = [field for path, field in schema.fields.items() if path[0] == "reward"]
+    if n_step > 1 and any(field.dtype not in (np.float32, np.float64) for field in rewards):
+        raise InvalidInputError(
+            f"n_step sums rewards, so they must be float32 or float64, not {rewards[0].dtype}"
+        )
+
+
+class Layout:
+    """One choice of outputs, ready to be gathered for any ids."""
+
+    def __init__(
+        self,
+        store: Store,
+        paths: tuple[KeyPath, ...],
+        extras: tuple[str, ...] = (),
+        n_step: int = 1,
+        gamma: float = 1.0,
+        padded: bool = False,
+    ) -> None:
+        schema = store.manifest.schema
+        assert schema is not None
+        self._store = store
+        self.paths = (*paths, *((name,) for name in extras))
+        self.fields = [schema.fields[path] for path in paths] + [EXTRAS[name][1] for name in extras]
+        self.row_bytes = sum(field.nbytes for field in self.fields)
+        self._names = [path[0] for path in self.paths] if all(len(path) == 1 for path in self.paths) else None
+        outputs = [_output(schema, path, n_step) for path in paths]
+        outputs += [kernel.Output(kind=EXTRAS[name][0], depth=1) for name in extras]
+        self._sources = np.empty((sum(output.depth for output in outputs), kernel.CHUNK_ROWS), np.int64)
+        position = 0
+        for output, field in zip(outputs, self.fields, strict=True):
+            output.size, output.sources = field.nbytes, self._sources[position].ctypes.data
+            position += output.depth
+        self._outputs = (kernel.Output * len(outputs))(*outputs)
+        self._request = kernel.Request(
+            store.address,
+            ctypes.addressof(self._outputs),
+            len(outputs),
+            self.row_bytes,
+            n_step,
+            gamma,
+            padded,
+        )
+        self._address = self._request.address
+        self._shape: tuple[int, ...] | None = None
+        self._arrays: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+
+    def gather(self, ids: np.ndarray, last_ids: np.ndarray | None = None) -> Batch:
+        """The outputs for C-contiguous int64 ids of any shape."""
+        if ids.shape != self._shape:
+            self._arrays, self._shape = (
+                [((*ids.shape, *field.shape), field.dtype) for field in self.fields],
+                ids.shape,
+            )
+        arrays = [_empty(shape, dtype) for shape, dtype in self._arrays]
+        outcome = gather(
+            self._address, id(ids), 0 if last_ids is None else id(last_ids), ids.size, id(arrays)
+        )
+        if outcome != kernel.DONE:
+            self._store.raise_fault()
+            raise not_live(ids.flat[outcome])
+        if self._names is not None:
+            return dict(zip(self._names, arrays))  # noqa: B905 (the keyword triples the cost of the call)
+        return unflatten(zip(self.paths, arrays, strict=True))
+
+
+def not_live(identifier: int) -> NotFoundError:
+    return NotFoundError(
+        f"id {identifier} is not in the buffer: it was evicted or discarded, or never given out"
+    )
+
+
+def _output(schema: Schema, path: KeyPath, n_step: int) -> kernel.Output:
+    index = schema.leaf_index[path]
+    leaf = schema.leaves[index]
+    if path in _FLAG_BITS:  # the link has them too, and is read anyway
+        return kernel.Output(kind=kernel.FLAG, leaf=_FLAG_BITS[path], depth=1)
+    if path == ("has_next",):
+        kind = kernel.HAS_NEXT
+    elif path[0] == "reward" and n_step > 1:
+        kind = kernel.RETURN32 if leaf.field.dtype == np.float32 else kernel.RETURN64
+    elif leaf.shared:
+        kind = kernel.OBS if path[0] == "obs" else kernel.NEXT_OBS
+    else:
+        kind = kernel.LAST if path[0] == "next_obs" else kernel.FIRST
+    return kernel.Output(kind=kind, leaf=index, depth=leaf.depth)
+
+
+def as_ids(ids: Any) -> np.ndarray:
+    """A caller's ids as a C-contiguous int64 array."""
+    array = np.asarray(ids.detach().cpu() if hasattr(ids, "detach") else ids, order="C")
+    if array.dtype != np.int64:
+        if array.size and (array.dtype.kind not in "iu"):
+            raise InvalidInputError(
+                f"ids: got dtype {array.dtype}, expected the integers of a batch's id column"
+            )
+        array = array.astype(np.int64)
+    return array

@@ -1,0 +1,171 @@
+"""Reading a buffer by its episodes, or from end to end."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from ..errors import InvalidInputError, NotFoundError
+from ..nested import Batch
+from . import listing
+from .assembly import select
+from .batches import Batches
+
+# Enters the buffer's lock and refreshes it.
+Access = Callable[[], AbstractContextManager[Batches]]
+
+_SCAN_BYTES = 16 << 20
+_SUMMARY_ROWS = 1 << 16
+TABLE = np.dtype(
+    [
+        *((name, np.int32) for name in ("writer", "env", "length", "first_step")),
+        *((name, bool) for name in ("ended", "terminated", "truncated")),
+        *((name, np.int64) for name in ("first_id", "last_id")),
+        ("time", np.float64),
+    ]
+)
+
+
+def _summaries(batches: Batches, keys: np.ndarray) -> np.ndarray:
+    summaries = np.zeros(len(keys), np.dtype(listing.Summary))
+    listing.summarize(batches.store.address, id(keys), len(keys), id(summaries))
+    batches.store.raise_fault()
+    return summaries
+
+
+def _table(batches: Batches, keys: np.ndarray) -> np.ndarray:
+    table = np.empty(len(keys), TABLE)
+    for start in range(0, len(keys), _SUMMARY_ROWS):
+        summaries = _summaries(batches, keys[start : start + _SUMMARY_ROWS])
+        for name in TABLE.names or ():
+            table[name][start : start + _SUMMARY_ROWS] = summaries[name]
+    return table
+
+
+def _steps(batches: Batches, table: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    spans = np.stack([table["first_id"], table["last_id"]], axis=1)
+    while len(spans):
+        ids = np.empty(size, np.int64)
+        count = listing.list_steps(batches.store.address, id(spans), len(spans), id(ids), size)
+        while len(spans) and (done := np.count_nonzero(spans[:size, 1] < 0)):
+            spans = spans[done:]
+        if count:
+            yield ids[:count]
+
+
+class Episodes(Sequence[Batch]):
+    """The episodes with live steps, in the order of their starts. Each is read when it is asked for."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._listed: tuple[object, int] | None = None
+
+    def _keys(self, batches: Batches) -> np.ndarray:
+        store = batches.store
+        if self._listed != (store, store.record.version):
+            parts = []
+            for log in store.logs:
+                keys = np.empty(log.record.episodes - log.record.episode_floor, np.int64)
+                parts.append(keys[: listing.list_episodes(log.address, id(keys))])
+            keys = np.concatenate(parts)
+            if len(parts) > 1:
+                keys = keys[np.argsort(_summaries(batches, keys)["started"], kind="stable")]
+            self._cached_keys, self._listed = keys, (store, store.record.version)
+        return self._cached_keys
+
+    def __len__(self) -> int:
+        with self._access() as batches:
+            logs = batches.store.logs
+            return logs[0].record.live_episodes if len(logs) == 1 else len(self._keys(batches))
+
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Batch]: ...
+    def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
+        if isinstance(index, slice):
+            return [self.get(each) for each in range(*index.indices(len(self)))]
+        return self.get(index)
+
+    def _ids(self, batches: Batches, index: int) -> np.ndarray:
+        keys = self._keys(batches)
+        if not -len(keys) <= operator.index(index) < len(keys):
+            raise NotFoundError(f"there is no episode {index}: the buffer has {len(keys)}")
+        table = _table(batches, keys[[index]])
+        return next(_steps(batches, table, max(int(table["length"][0]), 1)), np.empty(0, np.int64))
+
+    def ids(self, index: int) -> np.ndarray:
+        with self._access() as batches:
+            return self._ids(batches, index)
+
+    def get(self, index: int, fields: Iterable[str] | None = None) -> Batch:
+        with self._access() as batches:
+            return batches.get(self._ids(batches, index), fields)
+
+    def table(self) -> np.ndarray:
+        """A structured array with a row for each episode. `length` counts live steps, from `first_step` on."""
+        with self._access() as batches:
+            return _table(batches, self._keys(batches))
+
+
+class Scan(Iterator[Batch]):
+    """The steps that were live when it began, in pieces. Those evicted since are passed over.
+
+    Each piece also has id, env, step, episode (a row of `table`) and episode_end (the episode's last
+    stored step). If asked for in `fields`, it has the priority too.
+    """
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        fields: Iterable[str] | None,
+        order: Literal["arrival", "episode"],
+        chosen: Any,
+        batch_size: int | None,
+    ) -> None:
+        if order not in ("arrival", "episode") or (chosen is not None and order != "episode"):
+            raise InvalidInputError(
+                f"order: got {order!r}, expected 'episode' or, without episodes=, 'arrival'"
+            )
+        self._access = episodes._access
+        names = None if fields is None else {fields} if isinstance(fields, str) else set(fields)
+        self._with_priority = names is not None and "priority" in names
+        self._fields = names and names - {"priority"}
+        with self._access() as batches:
+            self._data, self._keys = batches.store.manifest.data, episodes._keys(batches)
+            self._key_order = np.argsort(self._keys, kind="stable")
+            self.table = _table(batches, self._keys)
+            schema = batches.store.manifest.schema
+            row_bytes = (
+                sum(schema.fields[path].nbytes for path in select(schema, self._fields)) if schema else 0
+            )
+            size = batch_size or max(_SCAN_BYTES // (row_bytes + 64), 1)
+            try:
+                table = self.table if chosen is None else self.table[np.asarray(chosen, np.int64)]
+            except IndexError as error:
+                raise NotFoundError(f"episodes: {error}") from None
+            self._pieces = (
+                batches.live.in_pieces(size) if order == "arrival" else _steps(batches, table, size)
+            )
+
+    def __next__(self) -> Batch:
+        with self._access() as batches:
+            if batches.store.manifest.data != self._data:
+                raise NotFoundError(f"{batches.store.root} was restored to a checkpoint during the scan")
+            ids = next(self._pieces, None)
+            if ids is not None:
+                piece = batches.get(ids, self._fields, ("env", " step", " episode"))
+                if self._with_priority:
+                    piece["priority"] = batches.state.priorities().read(ids)
+        if ids is None:
+            raise StopIteration
+        places = np.searchsorted(self._keys, piece.pop(" episode"), sorter=self._key_order)
+        episode = self._key_order[np.minimum(places, len(self._keys) - 1)]
+        # A stored field named step or episode keeps its values.
+        return {
+            "step": piece.pop(" step"),
+            "episode": episode,
+            "episode_end": self.table["last_id"][episode] == ids,
+        } | piece

@@ -1,0 +1,198 @@
+"""Hindsight's settings, and what a new goal does to a transition."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidInputError
+from ..nested import Batch, KeyPath, flatten, map_leaves
+from ..storage.inputs import as_array, cast
+from . import goals
+from .samplers import check_number, check_whole
+
+GoalFunction = Callable[[np.ndarray, np.ndarray, Batch], Any]
+
+
+class Hindsight:
+    """Relabel steps with goals that were reached (Andrychowicz et al. 2017).
+
+    `compute_reward(achieved, goal, info)` and `compute_terminated` are batched. `strategy` is "future",
+    "final", "episode", "geometric", "random", or a dict of their shares. A step is relabelled with
+    probability k / (k + 1). `achieved_goal` is a key of obs, a slice of it, or a function of it;
+    `desired_goal` is a key, a slice, or the name of a field of its own. `info` names stored fields.
+    """
+
+    def __init__(
+        self,
+        compute_reward: GoalFunction,
+        strategy: str | Mapping[str, float] = "future",
+        k: float = 4,
+        compute_terminated: GoalFunction | str | None = None,
+        *,
+        achieved_goal: str | slice | Callable[[Any], Any] = "achieved_goal",
+        desired_goal: str | slice = "desired_goal",
+        info: Sequence[str] = (),
+    ) -> None:
+        shares = dict(strategy) if isinstance(strategy, Mapping) else {strategy: 1.0}
+        if not set(shares) <= set(goals.STRATEGIES) or not sum(
+            check_number(*share) for share in shares.items()
+        ):
+            raise InvalidInputError(
+                f"strategy: got {strategy!r}, expected one of {goals.STRATEGIES} or shares of them"
+            )
+        if not callable(compute_reward):
+            raise InvalidInputError(f"compute_reward: got {compute_reward!r}, expected a function")
+        if not callable(compute_terminated) and compute_terminated not in (None, "keep", "never"):
+            raise InvalidInputError(
+                f"compute_terminated: got {compute_terminated!r}, expected a function, 'keep' or 'never'"
+            )
+        if not isinstance(desired_goal, str | slice) or not (
+            isinstance(achieved_goal, str | slice) or callable(achieved_goal)
+        ):
+            raise InvalidInputError(
+                "achieved_goal must be a key, a slice or a function; desired_goal a key or a slice"
+            )
+        self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
+        self.strategy, self.k = strategy, k if k == math.inf else check_number("k", k)
+        self.achieved_goal, self.desired_goal = achieved_goal, desired_goal
+        self.info = (info,) if isinstance(info, str) else tuple(info)
+        totals = np.cumsum([shares.get(name, 0.0) for name in goals.STRATEGIES])
+        self._always = totals / totals[-1]
+        self._thresholds = self._always * (1.0 if k == math.inf else k / (k + 1))
+
+    def goal_rule(self, store: int, gamma: float) -> goals.GoalRule:
+        return goals.GoalRule(store, self._thresholds.ctypes.data, gamma)
+
+    def find(self, paths: Iterable[KeyPath]) -> tuple[tuple[KeyPath, ...], tuple[KeyPath, ...]]:
+        """Among a step's leaves: those that the achieved goal is made from, and those that hold the goal."""
+        paths = tuple(paths)
+        achieved: tuple[KeyPath, ...] = tuple(path for path in paths if path[0] == "next_obs")
+        if not callable(self.achieved_goal):
+            key = (self.achieved_goal,) if isinstance(self.achieved_goal, str) else ()
+            achieved = tuple(path for path in achieved if path[1:] == key)
+        key = (self.desired_goal,) if isinstance(self.desired_goal, str) else ()
+        desired = tuple(path for path in paths if path in (("obs", *key), ("next_obs", *key)))
+        desired = desired or tuple(path for path in paths if path == key)
+        missing = [name for name in self.info if not any(path[0] == name for path in paths)]
+        for name, found in (("achieved_goal", achieved), ("desired_goal", desired), ("info", not missing)):
+            if not found:
+                raise InvalidInputError(
+                    f"hindsight: {name}={getattr(self, name)!r} fits none of the fields "
+                    f"{', '.join(map('/'.join, paths))} (a key needs a dict next_obs, and a slice a flat one)"
+                )
+        return achieved, desired
+
+    def achieved(self, obs: Any) -> np.ndarray:
+        where = self.achieved_goal
+        if isinstance(where, str):
+            return obs[where]
+        return obs[:, where] if isinstance(where, slice) else as_array("achieved_goal", where(obs))
+
+    def desired(self, steps: Batch, path: KeyPath) -> np.ndarray:
+        """A view of the goals at one of the paths that `find` gave."""
+        array = steps[path[0]] if len(path) == 1 else steps[path[0]][path[1]]
+        return array[:, self.desired_goal] if isinstance(self.desired_goal, slice) else array
+
+    def set_goals(
+        self, steps: Batch, paths: Iterable[KeyPath], rows: np.ndarray, new_goals: np.ndarray
+    ) -> None:
+        for path in paths:
+            target = self.desired(steps, path)
+            if new_goals.shape[1:] != target.shape[1:]:
+                if not new_goals[:1].size == target[:1].size == 1:
+                    raise InvalidInputError(
+                        f"hindsight: achieved goals have shape {new_goals.shape[1:]}, but desired ones {target.shape[1:]}"
+                    )
+                new_goals = new_goals.reshape(-1, *target.shape[1:])
+            target[rows] = (
+                new_goals if new_goals.dtype == target.dtype else cast("goal", new_goals, target.dtype)
+            )
+
+    def judge(
+        self, steps: Batch, rows: np.ndarray, new_goals: np.ndarray, relabeled: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rewards of some rows under these goals, and their terminated flags unless those stay.
+
+        Of the rows, only those in `relabeled` (by default all) have had their goal changed.
+        """
+        achieved = self.achieved(steps["next_obs"]).take(rows, 0)
+        info = {name: map_leaves(lambda array: array.take(rows, 0), steps[name]) for name in self.info}
+        rewards = _one_each("compute_reward", self.compute_reward(achieved, new_goals, info), len(rows))
+        choice, stored = self.compute_terminated, steps.get("terminated")
+        if choice == "keep" or (choice is None and (stored is None or not stored.any())):
+            return rewards, None
+        before = np.zeros(len(rows), bool) if stored is None else stored[rows]
+        if choice is None:
+            doubtful = before if relabeled is None else before & relabeled
+            if not np.array_equal(achieved[doubtful].ravel(), new_goals[doubtful].ravel(), equal_nan=True):
+                raise InvalidInputError(
+                    "hindsight gave a terminated step a goal that it did not reach, so whether it still ends is "
+                    "unknown. Pass compute_terminated: a batched function, 'keep' if endings do not depend on "
+                    "the goal, or 'never' to always bootstrap."
+                )
+            return rewards, None
+        ends = np.zeros(len(rows), bool)
+        if callable(choice):
+            ends = _one_each("compute_terminated", choice(achieved, new_goals, info), len(rows)).astype(bool)
+        return rewards, ends if relabeled is None else np.where(relabeled, ends, before)
+
+    def relabel_episode(
+        self,
+        episode: Batch,
+        rng: np.random.Generator,
+        *,
+        gamma: float = 0.99,
+        random_states: Callable[[int], Any] | None = None,
+    ) -> Batch:
+        """An episode's T steps, then k relabelled blocks of T copies (one block for "final").
+
+        `random_states(n)` supplies n observations for the "random" strategy.
+        """
+        leaves = flatten(episode)
+        _, desired = self.find(leaves)
+        length = len(next(iter(leaves.values())))
+        # A last step without its final observation neither gives a goal nor can be judged.
+        usable = length - (length > 0 and "has_next" in episode and not episode["has_next"][-1])
+        copies = usable * (1 if self.strategy == "final" else check_whole("k", self.k))
+        order = np.concatenate([np.arange(length), np.arange(copies) % max(usable, 1)])
+        steps = map_leaves(lambda array: np.asarray(array).take(order, 0), episode)
+        rule, units = goals.GoalRule(0, self._always.ctypes.data, gamma), rng.random((copies, 2))
+        chosen = np.empty(copies, np.int64)
+        goals.choose_goal_steps(rule.address, usable, id(units), copies, id(chosen))
+        new_goals = self.achieved(steps["next_obs"])[chosen]
+        if count := np.count_nonzero(chosen < 0):
+            if random_states is None:
+                raise InvalidInputError("the 'random' strategy needs random_states to relabel an episode")
+            new_goals[chosen < 0] = self.achieved(random_states(int(count)))
+        steps["relabeled"] = np.arange(len(order)) >= length
+        self.relabel(steps, desired, np.arange(length, len(order)), new_goals)
+        return steps
+
+    def relabel(
+        self, steps: Batch, paths: tuple[KeyPath, ...], rows: np.ndarray, new_goals: np.ndarray
+    ) -> np.ndarray | None:
+        """Give some rows of a batch new goals, with their rewards and flags. Returns the flags, if recomputed."""
+        self.set_goals(steps, paths, rows, new_goals)
+        relabeled, judged = None, rows
+        if "reward" not in steps:
+            new_goals, relabeled = self.desired(steps, paths[0]), steps["relabeled"]
+            judged, steps["reward"] = np.arange(len(relabeled)), np.zeros(len(relabeled), np.float32)
+        if not len(judged):
+            return None
+        rewards, ends = self.judge(steps, judged, new_goals, relabeled)
+        steps["reward"].reshape(len(steps["reward"]))[judged] = rewards
+        if ends is not None:
+            steps.setdefault("terminated", np.zeros(len(steps["reward"]), bool))[judged] = ends
+        return ends
+
+
+def _one_each(name: str, result: Any, count: int) -> np.ndarray:
+    array = result if type(result) is np.ndarray else as_array(name, result)
+    if array.shape != (count,) and array.shape != (count, 1):
+        raise InvalidInputError(
+            f"{name} returned shape {array.shape} for {count} steps, expected ({count},) or ({count}, 1): "
+            "it must be batched"
+        )
+    return array.reshape(count)

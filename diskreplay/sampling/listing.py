@@ -1,0 +1,120 @@
+"""The kernels that list episodes and their steps. An episode's key is its log's index above its number."""
+
+import ctypes
+
+from ..storage.native import data_of, doubles, helper, kernel, viewer, words
+from ..storage.records import (
+    DISCARDED,
+    ENDED,
+    ENV_SHIFT,
+    LAST_SHIFT,
+    SERIAL_BITS,
+    SERIAL_MASK,
+    TERMINATED,
+    TRUNCATED,
+    Address,
+    LogRecord,
+    Record,
+    record,
+)
+from ..storage.rows import (
+    as_episode,
+    as_log,
+    as_store,
+    cell,
+    episode_of,
+    episode_state,
+    first_live_row,
+    id_of,
+    link_of,
+    live_row,
+    log_of,
+    successor,
+)
+
+
+@record
+class Summary(Record):
+    writer: int
+    env: int
+    length: int
+    first_step: int
+    ended: int
+    terminated: int
+    truncated: int
+    first_id: int
+    last_id: int
+    time: float
+    started: float
+
+
+as_summary = viewer(Summary)
+_SUMMARY_BYTES = ctypes.sizeof(Summary)
+
+
+@helper
+def _last_live_row(log: LogRecord, number: int) -> int:
+    """An episode's last row in this view, or -1 if none of it is live."""
+    state = as_episode(cell(log.episode_table, number)).state
+    row = state >> LAST_SHIFT
+    if log.following and row >= log.head:  # its writer is ahead, so search back from the head
+        row = log.head - 1
+        while row >= log.tail and episode_of(log, row) != number:
+            row -= 1
+    return row if log.tail <= row < log.head and not state & DISCARDED else -1
+
+
+@kernel
+def list_episodes(address: Address, keys: int) -> int:
+    log, count = as_log(address), 0
+    for number in range(log.episode_floor, log.episodes):
+        if _last_live_row(log, number) >= 0:
+            words(data_of(keys))[count] = (log.index << SERIAL_BITS) + number
+            count += 1
+    return count
+
+
+@kernel
+def summarize(store: Address, keys: int, count: int, summaries: int) -> None:
+    """Fill in the summaries of listed episodes. One that has gone since keeps a length of 0."""
+    for index in range(count):
+        key, summary = words(data_of(keys))[index], as_summary(data_of(summaries) + index * _SUMMARY_BYTES)
+        log = log_of(as_store(store), key)
+        last = _last_live_row(log, key & SERIAL_MASK)
+        if last < 0:
+            continue
+        first, link = first_live_row(log, last), link_of(log, last)
+        summary.writer, summary.env, summary.first_step = (
+            log.index,
+            link.tag >> ENV_SHIFT,
+            link_of(log, first).step,
+        )
+        summary.length = min(max(link.step + 1 - summary.first_step, 1), last + 1 - first)
+        summary.ended = episode_state(log, last) & ENDED
+        summary.terminated, summary.truncated = link.tag & TERMINATED, link.tag & TRUNCATED
+        summary.first_id, summary.last_id = id_of(log, first), id_of(log, last)
+        summary.started, summary.time = (
+            doubles(cell(log.stamps, first))[0],
+            doubles(cell(log.stamps, last))[0],
+        )
+
+
+@kernel
+def list_steps(store: Address, spans: int, span_count: int, ids: int, room: int) -> int:
+    """List the live steps of (next id, last id) spans, advancing them. A finished span's last id becomes -1."""
+    count = 0
+    for index in range(span_count):
+        span = words(data_of(spans) + 16 * index)
+        log = log_of(as_store(store), span[1])
+        row, last = live_row(log, span[0]), live_row(log, span[1])
+        if last >= 0 and row < 0:
+            row = first_live_row(log, last)
+        while 0 <= row <= last:
+            if count == room:
+                span[0] = id_of(log, row)
+                return count
+            words(data_of(ids))[count] = id_of(log, row)
+            count += 1
+            row = successor(log, row, 0)
+        span[1] = -1
+    return count

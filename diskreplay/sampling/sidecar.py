@@ -1,0 +1,191 @@
+"""Mutable state for each row, kept beside the logs: priorities, tokens, masses and written-back fields.
+
+The handle without a writer name keeps it in the buffer's folder. Any other works on a temporary copy.
+"""
+
+import ctypes
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import DamagedError
+from ..storage import files
+from ..storage.arrays import METADATA, ArraySpec, describe_group, group_metadata
+from ..storage.column import AdoptingColumn, Column, ScratchColumn
+from ..storage.log import Log
+from ..storage.records import MAX_LOGS, Address, Record, record
+from ..storage.snapshot import SAMPLING
+from ..storage.store import Store
+
+
+@record
+class Marks(Record):
+    """How far the state has followed one log."""
+
+    column: Address
+    head: int
+    tail: int
+    discards: int
+    fresh: int  # from this row on, whatever the column holds is left over from rows that were lost
+    room: int
+
+
+MARKS_BYTES = ctypes.sizeof(Marks)
+
+
+def sidecar_folder(store: Store, name: str) -> Path:
+    return files.subfolder(store.root, f"{store.manifest.data}/{SAMPLING}/{name}")
+
+
+def remove_sidecar(folder: Path) -> None:
+    if folder.exists():
+        (folder / METADATA).unlink(
+            missing_ok=True
+        )  # first, so that what an interruption leaves is not trusted
+        files.sync_folder(folder)
+        shutil.rmtree(folder)
+
+
+def read_stamp(folder: Path) -> dict[str, Any] | None:
+    """The settings, whether it was closed cleanly, and each log's (tail, durable head, its serial, discards)."""
+    path = folder / METADATA
+    if not path.exists():
+        return None
+    with files.parsing(path):
+        stamp = files.unseal(files.read_json(path)["attributes"]["diskreplay"], path)
+        marks = [[files.whole(entry[index]) for index in range(4)] for entry in stamp["marks"]]
+        return {"settings": stamp["settings"], "clean": bool(stamp["clean"]), "marks": marks}
+
+
+class Sidecar:
+    """A column for each log. With `block_shift`, a row of the column serves that many rows of the log."""
+
+    def __init__(
+        self, store: Store, name: str, spec: ArraySpec, settings: Any, *, owned: bool, block_shift: int = 0
+    ) -> None:
+        self.store, self.spec, self.settings, self.owned = store, spec, settings, owned
+        self.folder = sidecar_folder(store, name)
+        self.block_shift = block_shift
+        self.columns: list[Column] = []
+        self._marks = (Marks * MAX_LOGS)()
+        self.marks: list[Marks] = []
+        self.address = ctypes.addressof(self._marks)
+        derived = block_shift > 0
+        stamp = read_stamp(self.folder) if owned or not derived else None
+        if stamp and stamp["settings"] != settings:
+            stamp = None
+        self._resumes = bool(owned and stamp and stamp["clean"] and self._matches_logs(stamp["marks"]))
+        self._keeps = bool(stamp and (self._resumes or not derived))
+        self._durable: list[list[int]] = stamp["marks"] if stamp and self._keeps else []
+        self._stamp_serial = self._written_serial = 0
+        if owned:
+            if not self._keeps:
+                remove_sidecar(self.folder)
+                describe_group(self.folder.parent)
+                self.folder.mkdir()
+                files.sync_file(self.folder.parent / METADATA)
+                files.sync_folder(self.folder.parent)
+                files.sync_folder(self.folder.parent.parent)
+            self._write_stamp(self._durable, clean=False)
+
+    def _matches_logs(self, marks: list[list[int]]) -> bool:
+        """Whether the logs have only moved on since, which a power cut can undo."""
+        return len(marks) <= len(self.store.logs) and all(
+            tail <= log.record.tail
+            and tail <= head <= log.record.head
+            and log.serial_of(head - 1) + 1 == serial
+            for (tail, head, serial, _), log in zip(marks, self.store.logs, strict=False)
+        )
+
+    def _write_stamp(self, marks: list[list[int]], clean: bool) -> None:
+        stamp = files.seal({"settings": self.settings, "clean": clean, "marks": marks})
+        staging = files.subfolder(self.store.root, "control") / "stamp"
+        files.replace_durably(self.folder / METADATA, group_metadata({"diskreplay": stamp}), staging)
+        self._durable = marks
+
+    def _attach(self, log: Log) -> None:
+        record, shift = log.record, self.block_shift
+        folder = files.subfolder(self.folder, log.folder.name)
+        known = log.index < len(self._durable)
+        tail, head, _, discards = self._durable[log.index] if known else (record.tail, 0, 0, 0)
+        column: Column
+        if self.owned:
+            column = AdoptingColumn(folder, self.spec)
+            if not known:
+                self.spec.describe(folder)
+        else:
+            column = ScratchColumn(folder, self.spec)
+            column.copy_below = record.head if self._keeps else 0
+        start, stop = max(tail, record.tail) >> shift, -(-min(head, record.head) >> shift)
+        for shard in self.spec.shards(start, stop) if start < stop else ():
+            try:
+                with files.opened(column.path(shard)) as descriptor:
+                    self.spec.check_size(descriptor, column.path(shard))
+            except DamagedError:
+                if self.owned or not self.store.logs[0].has_writer:  # a live owner may just have evicted it
+                    raise
+        marks = self._marks[log.index]
+        marks.column, marks.fresh, marks.tail = column.record.address, record.head, min(tail, record.tail)
+        marks.head, marks.discards = (
+            (head, discards) if self._resumes and known else (marks.tail, record.discards)
+        )
+        self.columns.append(column)
+        self.marks.append(marks)
+
+    def cover(self, log: Log) -> Marks:
+        """Make room for a log's rows, and return marks that lie within what is mapped."""
+        while len(self.marks) <= log.index:
+            self._attach(self.store.logs[len(self.marks)])
+        marks, record = self.marks[log.index], log.record
+        if marks.tail < record.floor:
+            marks.tail, marks.head = record.floor, max(marks.head, record.floor)
+        if record.head > marks.room:
+            column, shift = self.columns[log.index], self.block_shift
+            if not self.owned or marks.tail > marks.room:
+                column.release(marks.tail >> shift)
+            with files.storage_errors(self.folder):
+                marks.room = column.reserve(marks.tail >> shift, -(-record.head >> shift)) << shift
+        return marks
+
+    def prepare_flush(self, sync: bool, closing: bool) -> Callable[[], None]:
+        """Note how far the state reaches. The job returned syncs it if asked, and deletes evicted shards."""
+        shift, columns = self.block_shift, list(self.columns)
+        reached = [
+            [marks.tail, marks.head, log.serial_of(marks.head - 1) + 1, marks.discards]
+            for marks, log in zip(self.marks, self.store.logs, strict=False)
+        ]
+        released = [column.release(entry[0] >> shift) for column, entry in zip(columns, reached, strict=True)]
+        self._stamp_serial = serial = self._stamp_serial + 1
+
+        def job() -> None:
+            if serial < self._written_serial or not (sync or any(released)):
+                return
+            released.clear()
+            durable = self._durable
+            for index, (column, entry) in enumerate(zip(columns, reached, strict=True)):
+                if index >= len(durable):
+                    files.sync_file(column.folder / METADATA)
+                    files.sync_folder(column.folder)
+                if sync and entry[0] < entry[1]:
+                    column.sync(entry[0] >> shift, -(-entry[1] >> shift), 0)
+                elif not sync:
+                    entry[1:] = durable[index][1:] if index < len(durable) else (0, 0, 0)
+            files.sync_folder(self.folder)
+            self._write_stamp(reached + durable[len(reached) :], clean=closing)
+            self._written_serial = serial
+            for column, entry in zip(columns, reached, strict=True):
+                for path in column.files_below(entry[0] >> shift):
+                    path.unlink()
+
+        return job
+
+    def damage(self, log: int, row: int) -> DamagedError:
+        return DamagedError(
+            self.columns[log].path_of_row(row >> self.block_shift), f"row {row} is out of range"
+        )
+
+
+def row_spec(store: Store, shape: tuple[int, ...]) -> ArraySpec:
+    """Floats for each row, in shards that are evicted at about the pace of the log's own."""
+    return ArraySpec(shape, "float64", store.manifest.shifts["stamps"])

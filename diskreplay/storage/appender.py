@@ -1,0 +1,146 @@
+"""What surrounds the append kernel: its tables, and the calls that it hands back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidInputError
+from ..nested import KeyPath, unflatten
+from . import append as kernel
+from . import ledger
+from .inputs import INEXACT, Inputs, as_arrays, conform
+from .log import UNLIMITED, Log
+from .records import MAX_ENVS
+from .schema import Schema
+
+CUT_LIMIT = 100
+_ENV = np.dtype(kernel.Env)
+
+# Told, before anything is written, each step's previous row in its episode (or -1) and its reward.
+Review = Callable[[np.ndarray, np.ndarray], object]
+
+
+class Appender:
+    def __init__(self, log: Log, schema: Schema, make_room: Callable[..., None], allow_cuts: bool) -> None:
+        self._log, self._schema, self._make_room = log, schema, make_room
+        self._inputs = Inputs(schema)
+        self._envs = np.empty(0, _ENV)
+        self._plan = np.empty(0, np.uint8)
+        self._frames = np.empty(
+            2 * max(leaf.frame_bytes * (leaf.outer > 1) for leaf in schema.leaves), np.uint8
+        )
+        self._sources = np.array(
+            [(self._node(leaf.path), self._node(("obs", *leaf.path[1:]))) for leaf in schema.leaves], np.int64
+        )
+        reward = schema.fields.get(("reward",))
+        self.record = kernel.WriterRecord(
+            log=log.address,
+            inputs=self._inputs.record.address,
+            sources=self._sources.ctypes.data,
+            **{name: self._node((name,)) for name in ("terminated", "truncated", "has_next", "reward")},
+            reward_width=reward.dtype.itemsize if reward else 0,
+            reward_is_float=bool(reward and reward.dtype.kind == "f"),
+            step_bytes=sum(field.nbytes for field in schema.fields.values()) + 256,
+            cut_limit=UNLIMITED if allow_cuts else CUT_LIMIT,
+            frames=self._frames.ctypes.data,
+            argument_count=-1,
+        )
+        self.address = self.record.address
+
+    def _node(self, path: KeyPath) -> int:
+        return self._inputs.nodes[path].address if path in self._schema.fields else 0
+
+    def last_rows(self) -> np.ndarray:
+        return self._envs["last"].copy()
+
+    def halt(self) -> None:
+        """Make the kernel hand every call back, before it touches the log."""
+        self.record.plan_room = -1
+
+    def add(
+        self,
+        values: dict[str, Any],
+        axis: int,
+        env: int,
+        arguments: dict[str, np.ndarray],
+        review: Review | None,
+    ) -> int:
+        """Add steps, and return how many. `arguments` has the env_ids, priorities and episode_ends given."""
+        record = self.record
+        if len(sizes := {len(array) for array in arguments.values()}) > 1:
+            raise InvalidInputError(f"env, priority and episode_end must agree in length, but have {sizes}")
+        try:
+            record.reviewed, record.argument_count = review is not None, sizes.pop() if sizes else -1
+            for name, array in arguments.items():
+                setattr(record, name, id(array))
+            outcome = INEXACT if review else kernel.append(self.address, id(values), axis, env)
+            if outcome == INEXACT:
+                values = unflatten(conform(as_arrays(values), self._schema, axis != kernel.ONE_STEP).items())
+                outcome = kernel.append(self.address, id(values), axis, env)
+            while outcome == kernel.NEEDS_ROOM:
+                if record.need_keyframes < 0:
+                    self._grow_tables()
+                else:
+                    if review:
+                        review(self._previous_rows(axis, env, arguments), values["reward"].reshape(-1))
+                    self._make_room(
+                        row_room=record.need_rows,
+                        key_room=record.need_keyframes,
+                        episode_room=record.need_episodes,
+                    )
+                    record.planned = 1
+                outcome = kernel.append(self.address, id(values), axis, env)
+            return self._steps_added(outcome)
+        finally:
+            record.planned = record.reviewed = record.env_ids = record.priorities = record.episode_ends = 0
+            record.argument_count = -1
+
+    def _steps_added(self, outcome: int) -> int:
+        record = self.record
+        if outcome == kernel.WRONG_COUNT:
+            raise InvalidInputError(
+                f"got {record.need_rows} steps, but {record.argument_count} values of env, priority or episode_end"
+            )
+        if outcome == kernel.REPEATED_ENV:
+            raise InvalidInputError(
+                f"env: got {record.failed_env} twice, expected one step of each environment"
+            )
+        if outcome == kernel.TOO_MANY_CUTS:
+            raise InvalidInputError(
+                f"obs: for {CUT_LIMIT} steps running, it was not environment {record.failed_env}'s previous "
+                "next_obs, so each step is an episode of its own. Is env= forgotten for one of several "
+                "environments, or is the observation array overwritten before add (copy it)? "
+                "For independent transitions, pass allow_cuts=True."
+            )
+        assert outcome != INEXACT, "conformed values were refused"
+        return outcome
+
+    def _grow_tables(self) -> None:
+        record = self.record
+        if record.need_envs > MAX_ENVS:
+            raise InvalidInputError(f"got {record.need_envs} environments, and the limit is {MAX_ENVS}")
+        if record.need_envs > len(self._envs):
+            envs = np.zeros(2 * record.need_envs, _ENV)
+            envs["last"] = -1
+            envs[: len(self._envs)] = self._envs
+            address, room = envs.ctypes.data, len(envs)
+            self._envs, record.envs, record.env_room = envs, address, room
+        plan = np.empty(max(record.need_rows - self._log.record.head, len(self._plan), 1024), np.uint8)
+        address, room = plan.ctypes.data, len(plan)
+        self._plan, record.plan, record.plan_room = plan, address, room
+
+    def _previous_rows(self, axis: int, env: int, arguments: dict[str, np.ndarray]) -> np.ndarray:
+        rows = np.arange(self._log.record.head, self.record.need_rows)
+        if axis == kernel.ACROSS_ENVS:
+            previous = self._envs["last"][arguments.get("env_ids", slice(len(rows)))]
+        else:
+            previous = np.concatenate([[self._envs["last"][env]], rows])[:-1]
+        return np.where(self._plan[: len(rows)] & kernel.STARTS, -1, previous)
+
+    def end_episode(self, env: int, discard: bool) -> None:
+        if env < len(self._envs):
+            if discard:
+                self._make_room(discard_room=self._log.record.discards + 1)
+            last_rows = self._envs["last"]
+            ledger.end_episode(self._log.address, last_rows[env:].ctypes.data, int(discard))

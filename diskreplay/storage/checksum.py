@@ -1,0 +1,131 @@
+"""Each row's checksum, which covers every array and can tell which one is damaged.
+
+It is the sum over the arrays of a 32-bit digest times that array's own odd 64-bit multiplier. Damage
+to one array makes the sum differ by that multiplier times a number of at most 32 bits. Digests are
+seeded with the row's id, so that a row left over from before a crash never passes for a new one.
+"""
+
+from .native import (
+    LOCAL_WORDS,
+    data_of,
+    fill,
+    folded_product,
+    helper,
+    int32s,
+    kernel,
+    local,
+    octets,
+    words,
+    wrapping_product,
+    wrapping_sum,
+)
+from .records import NEXT_KEY, OBS_KEY, Address, LogRecord
+from .rows import LEAF_BYTES, as_column, as_leaf, as_link, as_log, cell, id_of, widen
+
+_STRIDE, _LEFT, _RIGHT = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB
+LINK_BYTES = 32
+_CHECKED_LINK_BYTES = 24
+
+
+@helper
+def multiplier(array: int) -> int:
+    """Arrays are numbered: links, stamps, then each leaf's rows and keyframes."""
+    return folded_product(array + _LEFT, _RIGHT) | 1
+
+
+@helper
+def digest(address: Address, size: int, seed: int) -> int:
+    key = wrapping_product(seed + 1, _STRIDE) ^ _LEFT
+    total = 0
+    if size >= 16:
+        for offset in range(0, size - 16, 16):
+            pair = words(address + offset)
+            total = wrapping_sum(total, folded_product(pair[0] ^ key, pair[1] ^ _RIGHT))
+            key = wrapping_sum(key, _STRIDE)
+        left, right = words(address + size - 16)[0], words(address + size - 8)[0]
+    elif size >= 8:
+        left, right = words(address)[0], words(address + size - 8)[0]
+    elif size >= 4:
+        left, right = int32s(address)[0], int32s(address + size - 4)[0]
+    else:
+        left, right = octets(address)[0] + 256 * octets(address)[size >> 1], 0 + octets(address)[size - 1]
+    total = wrapping_sum(total, folded_product(left ^ key, right ^ _RIGHT))
+    return (total ^ (total >> 32)) & 0xFFFFFFFF
+
+
+@helper
+def block_length(log: LogRecord, row: int, stop: int) -> int:
+    """How many rows from here on can be handled as one block: they are adjacent in every column."""
+    return min(stop - row, log.run - (row & (log.run - 1)), LOCAL_WORDS >> 2)
+
+
+@helper
+def _add_digests(
+    sums: Address, array: int, column: Address, size: int, row: int, count: int, seed: int
+) -> None:
+    address, stride, weight = cell(column, row), as_column(column).row_bytes, multiplier(array)
+    for index in range(count):
+        term = wrapping_product(digest(address + index * stride, size, seed + index), weight)
+        words(sums)[index] = wrapping_sum(words(sums)[index], term)
+
+
+@helper
+def checksums(log: LogRecord, row: int, count: int, key_stop: int, sums: Address) -> None:
+    """The checksums of a block of rows with consecutive ids. Keyframes from `key_stop` on are not mapped."""
+    seed, links = id_of(log, row), cell(log.links, row)
+    fill(sums, 0, 8 * count)
+    _add_digests(sums, 0, log.links, _CHECKED_LINK_BYTES, row, count, seed)
+    _add_digests(sums, 1, log.stamps, as_column(log.stamps).row_bytes, row, count, seed)
+    for number in range(log.leaf_count):
+        leaf = as_leaf(log.leaves + number * LEAF_BYTES)
+        _add_digests(sums, 2 + 2 * number, leaf.column, leaf.frame_bytes, row, count, seed)
+    for index in range(count):
+        link = as_link(links + index * LINK_BYTES)
+        if link.tag & (OBS_KEY | NEXT_KEY):
+            first = widen(link.keyframe, log.key_floor)
+            stop = min(first + (link.tag & OBS_KEY) + ((link.tag & NEXT_KEY) >> 1), key_stop)
+            for number in range(log.leaf_count):
+                leaf = as_leaf(log.leaves + number * LEAF_BYTES)
+                chained = seed + index
+                for keyframe in range(first, stop if leaf.keyframes else first):
+                    chained = digest(cell(leaf.keyframes, keyframe), leaf.depth * leaf.frame_bytes, chained)
+                    if keyframe == stop - 1:
+                        term = wrapping_product(chained, multiplier(3 + 2 * number))
+                        words(sums)[index] = wrapping_sum(words(sums)[index], term)
+
+
+@kernel
+def checksum_errors(log_address: Address, start: int, stop: int, key_stop: int, errors: int) -> int:
+    """Fill an array with each row's stored checksum minus its true one. Returns the first bad row, or `stop`."""
+    log, sums, row, first_bad = as_log(log_address), local(), start, stop
+    while row < stop:
+        count = block_length(log, row, stop)
+        if id_of(log, row + count - 1) - id_of(log, row) != count - 1:
+            count = 1
+        checksums(log, row, count, key_stop, sums)
+        for index in range(count):
+            error = wrapping_sum(
+                as_link(cell(log.links, row + index)).check, wrapping_product(words(sums)[index], -1)
+            )
+            if error:
+                first_bad = min(first_bad, row + index)
+            if errors:
+                words(data_of(errors))[row + index - start] = error
+            elif error:
+                return first_bad
+        row += count
+    return first_bad
+
+
+@kernel
+def array_multiplier(array: int) -> int:
+    return multiplier(array)
+
+
+def damaged_array(error: int, array_count: int) -> int | None:
+    """The number of the one array whose damage explains a checksum error, if there is one."""
+    for array in range(array_count):
+        difference = error * pow(array_multiplier(array), -1, 1 << 64) % (1 << 64)
+        if min(difference, (1 << 64) - difference) < 1 << 32:
+            return array
+    return None

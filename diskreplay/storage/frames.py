@@ -1,0 +1,59 @@
+"""Taking frame stacks apart and putting them together, whichever axis they are stacked on."""
+
+from .native import copy, helper, int32s, octets, words
+from .records import Address, LeafRecord
+
+
+@helper
+def copy_strided(
+    target: Address, target_stride: int, source: Address, stride: int, size: int, count: int
+) -> None:
+    # Sizes that the compiler knows become single instructions instead of calls.
+    if size == 1:
+        for index in range(count):
+            copy(target + index * target_stride, source + index * stride, 1)
+    elif size == 4:
+        for index in range(count):
+            copy(target + index * target_stride, source + index * stride, 4)
+    else:
+        for index in range(count):
+            copy(target + index * target_stride, source + index * stride, size)
+
+
+@helper
+def frame_in(leaf: LeafRecord, stack: Address, index: int, scratch: Address) -> Address:
+    """The address of one frame of a stack, which is copied to `scratch` unless it is contiguous."""
+    if leaf.outer == 1:
+        return stack + index * leaf.frame_bytes
+    if leaf.depth == 4 and leaf.inner == 1:  # Atari's layout: a pixel's history is one word
+        pixels, frame = int32s(stack), octets(scratch)
+        for pixel in range(leaf.outer):
+            frame[pixel] = pixels[pixel] >> (8 * index)
+    else:
+        inner = leaf.inner
+        copy_strided(scratch, inner, stack + index * inner, inner * leaf.depth, inner, leaf.outer)
+    return scratch
+
+
+@helper
+def store_frames(leaf: LeafRecord, stack: Address, first: int, target: Address) -> None:
+    """Write a stack's frames from `first` on, one after another."""
+    for index in range(first, leaf.depth):
+        frame = frame_in(leaf, stack, index, target)
+        if frame != target:
+            copy(target, frame, leaf.frame_bytes)
+        target += leaf.frame_bytes
+
+
+@helper
+def join_frames(leaf: LeafRecord, frames: Address, stack: Address) -> None:
+    sources = words(frames)
+    if leaf.outer > 1 and leaf.depth == 4 and leaf.inner == 1:
+        a, b, c, d = octets(sources[0]), octets(sources[1]), octets(sources[2]), octets(sources[3])
+        pixels = int32s(stack)
+        for pixel in range(leaf.outer):
+            pixels[pixel] = a[pixel] | b[pixel] << 8 | c[pixel] << 16 | d[pixel] << 24
+    else:
+        inner = leaf.inner
+        for index in range(leaf.depth):
+            copy_strided(stack + index * inner, inner * leaf.depth, sources[index], inner, inner, leaf.outer)

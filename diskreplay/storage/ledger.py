@@ -1,0 +1,355 @@
+"""The bookkeeping of a log: its counts and derived columns, as rows come, end and go.
+
+Adding and recovery share all of it, so a recovered log is the log that was written.
+"""
+
+import time
+
+from .checksum import digest
+from .native import (
+    data_of,
+    doubles,
+    fence,
+    helper,
+    int32s,
+    kernel,
+    local,
+    nanoseconds,
+    viewer,
+    words,
+    wrapping_product,
+)
+from .records import (
+    COUNT_WORDS,
+    CURSOR_HEAD,
+    CURSOR_KEY_FLOOR,
+    CURSOR_ROW,
+    CURSOR_SEQUENCE,
+    CURSOR_SESSION,
+    CURSOR_TAIL,
+    DISCARDED,
+    ENDED,
+    ENDS_EPISODE,
+    FIRST_FLOOR,
+    LAST_SHIFT,
+    NEXT_KEY,
+    NO_NEXT,
+    OBS_KEY,
+    TERMINATED,
+    Address,
+    Counts,
+    LogRecord,
+    StoreRecord,
+)
+from .rows import (
+    as_discard,
+    as_episode,
+    as_log,
+    as_store,
+    cell,
+    episode_of,
+    episode_state,
+    first_live_row,
+    id_of,
+    link_of,
+    widen,
+)
+from .state import SLOT_MULTIPLIER
+
+as_counts = viewer(Counts)
+_MONOTONIC = time.CLOCK_MONOTONIC
+
+
+@helper
+def publish(address: Address) -> None:
+    """Commit: show the log's counts to other processes, and to recovery after a kill."""
+    log = as_log(address)
+    cursor, total = words(log.cursor), 1
+    log.sequence += 1
+    slot = words(log.cursor + 8 * CURSOR_ROW * (1 + (log.sequence & 1)))
+    fence()
+    for index in range(COUNT_WORDS):
+        slot[index] = words(address)[index]
+        total += (2 * index + 1) * slot[index]
+    slot[COUNT_WORDS] = wrapping_product(total, SLOT_MULTIPLIER)
+    fence()
+    cursor[CURSOR_SEQUENCE] = log.sequence
+    fence()
+    cursor[CURSOR_TAIL], cursor[CURSOR_HEAD], cursor[CURSOR_KEY_FLOOR] = log.tail, log.head, log.key_floor
+    as_store(log.store).version += 1
+
+
+@helper
+def close_episode(log: LogRecord, last: int, flags: int) -> int:
+    """End the episode of this last row, unless it has ended. Returns how many live rows it has, or 0."""
+    if episode_state(log, last) & ENDED:
+        return 0
+    live = link_of(log, last).step + 1 - link_of(log, first_live_row(log, last)).step
+    as_episode(cell(log.episode_table, episode_of(log, last))).state |= flags
+    log.open -= live
+    log.open_episodes -= 1
+    return live
+
+
+@helper
+def cut_episode(log: LogRecord, last: int) -> None:
+    log.cut += close_episode(log, last, ENDED) > 0
+
+
+@helper
+def enter_row(log: LogRecord) -> None:
+    """Count and index the row at the head, whose link is written."""
+    row = log.head
+    link = link_of(log, row)
+    int32s(cell(log.forward, row))[0] = 0
+    if link.back:
+        if link.step == 0:
+            cut_episode(log, row - link.back)
+        int32s(cell(log.forward, row - link.back))[0] = link.back
+    episode = as_episode(cell(log.episode_table, widen(link.episode, log.episode_floor)))
+    if link.step == 0:
+        episode.first = row
+        log.episodes += 1
+        log.live_episodes += 1
+        log.open_episodes += 1
+    episode.state = row << LAST_SHIFT
+    log.keyframes += (link.tag & OBS_KEY) + ((link.tag & NEXT_KEY) >> 1)
+    if not link.tag & OBS_KEY and link.step:
+        log.reach = max(log.reach, link.back)
+    log.open += 1
+    log.head += 1
+    if link.tag & ENDS_EPISODE:
+        close_episode(log, row, ENDED)
+        log.nextless += link.tag & NO_NEXT != 0
+        log.blind += link.tag & (NO_NEXT | TERMINATED) == NO_NEXT
+
+
+@helper
+def evict_row(log: LogRecord) -> None:
+    row = log.tail
+    state, tag = episode_state(log, row), link_of(log, row).tag
+    log.tail += 1
+    if state & DISCARDED:
+        log.dead = max(log.dead - 1, 0)
+        return
+    log.nextless -= tag & NO_NEXT != 0
+    log.blind -= tag & (NO_NEXT | TERMINATED) == NO_NEXT
+    log.open -= not state & ENDED
+    if state >> LAST_SHIFT == row:
+        log.live_episodes -= 1
+        if log.owned and not state & ENDED:  # its environment has paused for a whole buffer's length
+            as_episode(cell(log.episode_table, episode_of(log, row))).state |= ENDED
+            log.open_episodes -= 1
+
+
+@helper
+def evict_excess(log: LogRecord) -> None:
+    while log.head - log.tail - log.dead > log.capacity:
+        evict_row(log)
+
+
+@helper
+def _discard(log: LogRecord, last: int) -> None:
+    live = close_episode(log, last, ENDED | DISCARDED)
+    log.dead += live
+    log.discarded += live
+    log.live_episodes -= live > 0
+    log.discards += 1
+
+
+@helper
+def _discard_check(log: LogRecord, event: Address) -> int:
+    return digest(event, 16, id_of(log, as_discard(event).head) + log.discards)
+
+
+@kernel
+def end_episode(address: Address, last_row_cell: Address, discard: int) -> None:
+    """Cut or discard an environment's episode, if it is open."""
+    log, last = as_log(address), words(last_row_cell)[0]
+    if last < log.tail or episode_state(log, last) & ENDED:
+        return
+    if discard:
+        event = cell(log.discard_table, log.discards)
+        as_discard(event).episode, as_discard(event).head = episode_of(log, last), log.head
+        as_discard(event).check = _discard_check(log, event)
+        _discard(log, last)
+        words(last_row_cell)[0] = -1  # nothing links to discarded steps
+    else:
+        cut_episode(log, last)
+    publish(address)
+
+
+@kernel
+def commit(address: Address) -> None:
+    publish(address)
+
+
+@kernel
+def evict_to(address: Address, row: int) -> None:
+    log = as_log(address)
+    while log.tail < min(row, log.head):
+        evict_row(log)
+    as_store(log.store).version += 1
+
+
+@kernel
+def raise_floors(address: Address) -> None:
+    log = as_log(address)
+    log.floor = max(log.floor, log.tail - log.depth * log.reach)
+    if log.floor == log.head:
+        log.key_floor = log.keyframes
+    elif widen(link_of(log, log.floor).keyframe, log.key_floor) <= log.keyframes:
+        log.key_floor = widen(link_of(log, log.floor).keyframe, log.key_floor)
+    while (
+        log.episode_floor < log.episodes
+        and as_episode(cell(log.episode_table, log.episode_floor)).state >> LAST_SHIFT < log.floor
+    ):
+        log.episode_floor += 1
+    while (
+        log.discard_floor < log.discards
+        and as_discard(cell(log.discard_table, log.discard_floor)).head < log.floor
+    ):
+        log.discard_floor += 1
+
+
+@kernel
+def find_open_episodes(address: Address, last_rows: int, count: int, numbers: int) -> None:
+    """For each last row, the number of its episode if that is open, or else -1."""
+    log = as_log(address)
+    for index in range(count):
+        row = words(data_of(last_rows))[index]
+        words(data_of(numbers))[index] = -1 if episode_state(log, row) & ENDED else episode_of(log, row)
+
+
+@kernel
+def rewind_row(address: Address, row: int, was_open: int) -> None:
+    """Take back what rows after the last flush wrote about an environment's last row before it."""
+    log = as_log(address)
+    int32s(cell(log.forward, row))[0] = 0
+    number = episode_of(log, row)
+    if was_open and number >= 0:
+        as_episode(cell(log.episode_table, number)).state = row << LAST_SHIFT
+
+
+@helper
+def _replay_discards(log: LogRecord, stop: int) -> bool:
+    """Apply the discards made at the head. Returns False if one of those up to `stop` was lost."""
+    while log.discards < stop:
+        address = cell(log.discard_table, log.discards)
+        event = as_discard(address)
+        if event.check != _discard_check(log, address):
+            return False
+        if event.head > log.head:
+            break
+        if not log.episode_floor <= event.episode < log.episodes:
+            return False
+        last = as_episode(cell(log.episode_table, event.episode)).state >> LAST_SHIFT
+        evict_excess(log)
+        if not log.tail <= last < log.head:
+            return False
+        _discard(log, last)
+    return True
+
+
+@kernel
+def replay(address: Address, stop: int, key_stop: int, discard_stop: int) -> None:
+    """Enter the rows up to `stop`, which have passed their checksums, and the discards among them."""
+    log = as_log(address)
+    while _replay_discards(log, discard_stop) and log.head < stop:
+        link = link_of(log, log.head)
+        number = widen(link.episode, log.episode_floor)
+        keyframes = log.keyframes + (link.tag & OBS_KEY) + ((link.tag & NEXT_KEY) >> 1)
+        fits = number == log.episodes < log.episode_room if link.step == 0 else number < log.episodes
+        if not fits or not 0 <= link.back <= log.head - log.tail or keyframes > key_stop:
+            break  # a checksum proves that a row was written whole, not that this library wrote it
+        enter_row(log)
+    evict_excess(log)
+
+
+@helper
+def _follow(address: Address) -> bool:
+    """Take over what a log's writer has published. Returns False if Python must map or reload first."""
+    log = as_log(address)
+    cursor, incoming = words(log.cursor), words(log.incoming)
+    if not log.following or cursor[CURSOR_SEQUENCE] == log.sequence:
+        return cursor[CURSOR_SESSION] == log.session
+    while True:
+        sequence = cursor[CURSOR_SEQUENCE]
+        fence()
+        for index in range(COUNT_WORDS):
+            incoming[index] = cursor[CURSOR_ROW * (1 + (sequence & 1)) + index]
+        fence()
+        if cursor[CURSOR_SEQUENCE] == sequence:
+            break
+    counts = as_counts(log.incoming)
+    if (
+        cursor[CURSOR_SESSION] != log.session
+        or not log.floor <= counts.tail <= counts.head <= log.row_room
+        or counts.head < log.head
+        or counts.keyframes > log.key_room
+        or counts.episodes > log.episode_room
+        or counts.discards > log.discard_room
+    ):
+        return False
+    tail = log.tail  # this view may have evicted more than the writer has
+    for index in range(FIRST_FLOOR):
+        words(address)[index] = incoming[index]
+    if tail > log.tail and log.dead == 0 and log.nextless == 0:
+        log.tail, log.open = tail, min(log.open, log.head - tail)
+    while log.tail < tail:
+        evict_row(log)
+    log.sequence = sequence
+    as_store(log.store).version += 1
+    return True
+
+
+@helper
+def oldest_log(store: StoreRecord, rows: Address, stops: Address) -> int:
+    """Which log's row in `rows` was added first, among those before their stops, or -1."""
+    oldest, oldest_time = -1, 0.0
+    for index in range(store.log_count):
+        if words(rows)[index] < words(stops)[index]:
+            added = doubles(cell(as_log(words(store.logs)[index]).stamps, words(rows)[index]))[0]
+            if oldest < 0 or added < oldest_time:
+                oldest, oldest_time = index, added
+    return oldest
+
+
+NEEDS_RELOAD, CHORES_DUE = -1, -2
+
+
+@kernel
+def refresh(address: Address) -> int:
+    """Follow the other writers. Returns the live rows, or a negative call for Python's help."""
+    store = as_store(address)
+    excess, has_others = -store.capacity, False
+    for index in range(store.log_count):
+        log = as_log(words(store.logs)[index])
+        if not log.owned:
+            has_others = True
+            if not _follow(words(store.logs)[index]):
+                return NEEDS_RELOAD
+        excess += log.head - log.tail - log.dead
+    if words(store.revision_cell)[0] != store.revision or store.fault:
+        return NEEDS_RELOAD
+    if excess > 0:
+        tails, heads = local(), local()
+        for index in range(store.log_count):
+            log = as_log(words(store.logs)[index])
+            words(tails)[index], words(heads)[index] = log.tail, log.head
+        while excess > 0:
+            index = oldest_log(store, tails, heads)
+            if index < 0:
+                break
+            log = as_log(words(store.logs)[index])
+            dead = log.dead
+            evict_row(log)
+            words(tails)[index] = log.tail
+            excess -= log.dead == dead
+        store.version += 1
+        for index in range(store.log_count):
+            if as_log(words(store.logs)[index]).owned:
+                publish(words(store.logs)[index])
+    if has_others and nanoseconds(_MONOTONIC) > store.next_chores:
+        return CHORES_DUE
+    return excess + store.capacity

@@ -1,0 +1,168 @@
+"""The few machine operations that the kernels are written in, and how kernels are compiled.
+
+Kernels take only numbers: addresses of records and of Python objects. So one compilation serves
+every schema, and a call costs about a tenth of a microsecond.
+"""
+
+import ctypes
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from .records import Address, Record
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_WORD, _INT32, _BYTES = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
+
+
+def _cache_folder() -> str:
+    """Numba notices changes only in a kernel's own file, so the folder is named after all of them."""
+    package = Path(__file__).parent.parent
+    sources = sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")])
+    fingerprint = zlib.crc32(b"".join(source.read_bytes() for source in sources))
+    base = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.expanduser(f"{base}/diskreplay/{fingerprint:08x}")
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls."""
+    config: Any = numba.config
+    users_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        compiled: Any = numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # nowhere is writable
+        compiled = numba.njit(**_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = users_folder
+    return compiled
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def _operation(result: Any, build: Callable[..., Any]) -> Any:
+    """An operation on words, from a function that emits its instructions."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, arguments[0])
+        kinds = signature.args[0]
+        widened = [context.cast(builder, *pair, types.int64) for pair in zip(values, kinds, strict=True)]
+        value = build(context, builder, *widened)
+        return context.get_dummy_value() if result is types.void else value
+
+    def signature(_: Any, *operands: Any) -> Any:
+        return result(types.StarArgTuple(operands)), generate
+
+    return intrinsic(signature)
+
+
+def _cast_to(target: Any) -> Any:
+    return _operation(
+        target, lambda context, builder, address: builder.inttoptr(address, context.get_value_type(target))
+    )
+
+
+def viewer(cls: type[AnyRecord]) -> Callable[[Address], AnyRecord]:
+    """The operation that views an address as a record of this class."""
+    layout = [field[:2] for base in reversed(cls.__mro__) for field in vars(base).get("_fields_", ())]
+    dtype = np.dtype(layout, align=True)
+    assert dtype.itemsize == ctypes.sizeof(cls)
+    return _cast_to(numba.from_dtype(dtype))
+
+
+def external(name: str, result: Any = types.int64) -> Any:
+    """A function of the C library or the interpreter that takes integers and pointers."""
+
+    def call(context: Any, builder: Any, *operands: Any) -> Any:
+        returned = ir.VoidType() if result is types.void else context.get_value_type(result)
+        kind = ir.FunctionType(returned, [_WORD] * len(operands))
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    return _operation(result, call)
+
+
+def _prefetch(_: Any, builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+    builder.call(function, [builder.inttoptr(address, _BYTES), _INT32(0), _INT32(3), _INT32(1)])
+
+
+def _copy(_: Any, builder: Any, target: Any, source: Any, size: Any) -> None:
+    cgutils.raw_memcpy(builder, builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES), size, 1)
+
+
+def _fill(_: Any, builder: Any, target: Any, byte: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(target, _BYTES), size, builder.trunc(byte, ir.IntType(8)))
+
+
+def _product(builder: Any, left: Any, right: Any) -> tuple[Any, Any]:
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(left, wide), builder.zext(right, wide))
+    return builder.trunc(builder.lshr(product, wide(64)), _WORD), builder.trunc(product, _WORD)
+
+
+def _local(_: Any, builder: Any) -> Any:
+    return builder.ptrtoint(cgutils.alloca_once(builder, _WORD, size=LOCAL_WORDS), _WORD)
+
+
+LOCAL_WORDS = 1024
+
+words = _cast_to(types.CPointer(types.int64))
+int32s = _cast_to(types.CPointer(types.int32))
+octets = _cast_to(types.CPointer(types.uint8))
+doubles = _cast_to(types.CPointer(types.float64))
+singles = _cast_to(types.CPointer(types.float32))
+local = _operation(types.int64, _local)  # the address of LOCAL_WORDS words on the calling function's stack
+prefetch = _operation(types.void, _prefetch)
+copy = _operation(types.void, _copy)
+fill = _operation(types.void, _fill)
+fence = _operation(types.void, lambda _, builder: builder.fence("acq_rel"))
+high_product = _operation(types.int64, lambda _, builder, *pair: _product(builder, *pair)[0])
+folded_product = _operation(types.int64, lambda _, builder, *pair: builder.xor(*_product(builder, *pair)))
+# Numba's own arithmetic lets the compiler assume that nothing overflows.
+wrapping_sum = _operation(types.int64, lambda _, builder, *pair: builder.add(*pair))
+wrapping_product = _operation(types.int64, lambda _, builder, *pair: builder.mul(*pair))
+
+compare = external("memcmp", types.int32)
+release_gil = external("PyEval_SaveThread")
+regain_gil = external("PyEval_RestoreThread", types.void)
+_clock_gettime = external("clock_gettime", types.int32)
+
+# Letting go of the GIL can cost a thread its turn for milliseconds, so only larger jobs do.
+LARGE_JOB_BYTES = 1 << 18
+
+# An object's own fields follow the interpreter's header. NumPy's ABI fixes those of an array.
+OBJECT_HEADER = object.__basicsize__
+ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_DTYPE, ARRAY_FLAGS = 0, 1, 2, 5, 6
+
+_array_data = _operation(
+    types.int64,
+    lambda _, builder, array: builder.load(
+        builder.inttoptr(builder.add(array, _WORD(OBJECT_HEADER + 8 * ARRAY_DATA)), _WORD.as_pointer())
+    ),
+)
+data_of: Callable[[int], Address] = _array_data  # takes the id() of a C-contiguous array
+
+
+@helper
+def nanoseconds(clock: int) -> int:
+    moment = local()
+    _clock_gettime(clock, moment)
+    return words(moment)[0] * 1_000_000_000 + words(moment)[1]

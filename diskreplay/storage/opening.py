@@ -1,0 +1,75 @@
+"""Creating a buffer, and holding what an open asks for against what is stored."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import AlreadyExistsError, InvalidInputError
+from ..nested import KeyPath
+from . import files, manifest
+from .arrays import describe_group
+from .manifest import Manifest
+from .records import MAX_LOGS
+from .schema import Field, FrameStack, Schema, label
+from .state import State, create_log
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The stored settings that an open names. None leaves one as it is."""
+
+    capacity: int | None
+    fields: dict[KeyPath, Field]
+    frame_stack: FrameStack | None
+    shard_bytes: int | None
+
+
+def create(root: Path, wishes: Wishes, *, exclusive: bool) -> None:
+    """Create a buffer, unless there is one already."""
+    if manifest.is_vacant(root):
+        files.make_folder(root)
+        files.subfolder(root, manifest.CONTROL).mkdir(exist_ok=True)
+        with manifest.setup_lock(root):
+            if manifest.is_vacant(root):
+                settings = Manifest(wishes.capacity, wishes.frame_stack, wishes.shard_bytes, wishes.fields)
+                manifest.create_control(root)
+                describe_group(files.subfolder(root, settings.data))
+                create_log(settings.log_folder(root, 0), State())
+                files.sync_tree(root)
+                manifest.write(root, settings)
+                return
+    manifest.read(root)
+    if exclusive:
+        raise AlreadyExistsError(f"{root} holds a buffer already, and mode='x' only creates")
+
+
+def check_wishes(root: Path, settings: Manifest, wishes: Wishes) -> None:
+    schema = settings.schema
+    if schema is None:
+        return
+    for path, field in wishes.fields.items():
+        if schema.fields.get(path) != field and (path[0] != "next_obs" or "next_obs" in schema.names):
+            stored = schema.fields.get(path, "no such field")
+            raise InvalidInputError(f"fields: got {field} for {label(path)}, but {root} has {stored}")
+    if wishes.frame_stack and Schema(schema.fields, wishes.frame_stack).leaves != schema.leaves:
+        raise InvalidInputError(
+            f"frame_stack: got {wishes.frame_stack}, but {root} has {settings.frame_stack}"
+        )
+
+
+def register_writer(root: Path, name: str | None) -> int:
+    """The index of a writer's log, which is created if the name is new."""
+    with manifest.changing(root) as settings:
+        if name not in settings.writers:
+            if len(settings.writers) == MAX_LOGS:
+                raise InvalidInputError(
+                    f"writer: {root} has {MAX_LOGS} names already; reuse those of dead writers"
+                )
+            folder = settings.log_folder(root, len(settings.writers))
+            if folder.exists():  # an interrupted registration
+                shutil.rmtree(folder)
+            create_log(folder, State())
+            files.sync_tree(folder)
+            files.sync_folder(folder.parent)
+            settings.writers.append(name)
+    return settings.writers.index(name)

@@ -1,0 +1,179 @@
+"""All the logs of a buffer, as one view that follows their writers."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ClosedError, DamagedError
+from . import files, ledger, manifest
+from .column import Access, map_shard
+from .log import UNLIMITED, Log
+from .records import MAX_LOGS, StoreRecord
+from .state import writer_lock
+
+_CHORES_NANOSECONDS = 100_000_000
+_LOAD_ATTEMPTS = 20
+
+
+class Companion:
+    """State that is kept beside the rows, by the layer above. All is called with the buffer's lock held."""
+
+    def catch_up(self) -> None:
+        """Take in what has been added and evicted: rows are about to be unmapped."""
+
+    def reset(self) -> None:
+        """The fields have just been fixed, or a restore has replaced the rows."""
+
+    def prepare_flush(self, sync: bool, closing: bool) -> list[Callable[[], None]]:
+        """Its part of a flush, as jobs to run without the lock."""
+        return []
+
+    def damage(self, fault: int, log: int, row: int) -> DamagedError | None:
+        """The error for a fault that a kernel found in this state."""
+
+
+class Store:
+    """Not thread-safe: the buffer's lock guards it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.manifest = manifest.read(root)
+        self.logs: list[Log] = []
+        self.companion = Companion()
+        self.closed = False
+        self._addresses = np.zeros(MAX_LOGS, np.int64)
+        self.record = StoreRecord(logs=self._addresses.ctypes.data, cold=1)
+        self.address = self.record.address
+        self._own: Log | None = None
+
+    def load(self, own: Log | None = None) -> None:
+        """Map the logs. `own` is the one that this handle writes."""
+        self._own = own
+        self.reload()
+        self.refresh()
+
+    def refresh(self) -> int:
+        """Catch up with other handles. Returns the number of live rows."""
+        while (length := ledger.refresh(self.address)) < 0:
+            self.raise_fault()
+            if length == ledger.CHORES_DUE:
+                self._do_chores()
+            elif self._revision() != self.record.revision:
+                self.reload()
+            else:
+                self._replace([log for log in self.logs if log is not self._own and not log.keeps_up()])
+        return length
+
+    def raise_fault(self) -> None:
+        if self.closed:
+            raise ClosedError(f"{self.root} is closed")
+        record = self.record
+        fault, record.fault = record.fault, 0
+        if fault:
+            error = self.companion.damage(fault, record.fault_log, record.fault_row)
+            raise error or self.logs[record.fault_log].damage(fault, record.fault_row)
+
+    def _revision(self) -> int:
+        return int(self._revision_word[0])
+
+    def reload(self) -> None:
+        """Read the manifest again, and load the logs that it adds or changes."""
+        for attempt in reversed(range(_LOAD_ATTEMPTS)):
+            mapping = map_shard(manifest.revision_path(self.root), manifest.CONTROL_SPEC, Access.READ)
+            word = mapping.words(1)
+            revision, settings = word[0], manifest.read(self.root)
+            try:
+                logs = self._logs_of(settings)
+                break
+            except DamagedError:
+                if not attempt or word[0] == revision:  # or else a restore took the files away
+                    raise
+        is_new = (settings.data, bool(settings.schema)) != (self.manifest.data, bool(self.manifest.schema))
+        if not is_new and self.manifest.schema:
+            settings.schema = self.manifest.schema
+        record = self.record
+        record.revision = revision + 1  # so that an interrupted reload is repeated
+        self._revision_mapping, self._revision_word, record.revision_cell = mapping, word, mapping.address
+        if is_new:
+            self.companion.reset()
+        self.manifest, record.capacity = settings, settings.capacity or UNLIMITED
+        self._install(logs)
+        for log, serial in zip(logs, settings.first_live, strict=False):
+            ledger.evict_to(log.address, log.first_row_from(serial))
+        for log in logs:
+            log.record.capacity = record.capacity
+        if self._own is not None:
+            ledger.commit(self._own.address)
+        record.revision = revision
+
+    def _logs_of(self, settings: manifest.Manifest) -> list[Log]:
+        kept = self.logs if settings.data == self.manifest.data else []
+        logs = []
+        for index in range(len(settings.writers)):
+            if self._own is not None and index == self._own.index:
+                if not self._own.columns:
+                    self._own.bind(settings)
+                logs.append(self._own)
+            elif index < len(kept) and bool(kept[index].columns) == bool(settings.schema):
+                logs.append(kept[index])
+            else:
+                logs.append(self._load_log(settings, index))
+        return logs
+
+    def _load_log(self, settings: manifest.Manifest, index: int) -> Log:
+        log = Log(self.root, settings, index, self.record, Access.READ)
+        for attempt in reversed(range(_LOAD_ATTEMPTS)):
+            try:
+                if log.has_writer:
+                    log.follow()
+                else:
+                    log.recover(Access.PRIVATE)
+                break
+            except DamagedError:
+                serial, log = log.state.serial, Log(self.root, settings, index, self.record, Access.READ)
+                if not attempt or log.state.serial == serial:  # or else a flush evicted the file meanwhile
+                    raise
+        return log
+
+    def _replace(self, stale: list[Log]) -> None:
+        if not stale:
+            return
+        logs = list(self.logs)
+        try:
+            for old in stale:
+                logs[old.index] = log = self._load_log(self.manifest, old.index)
+                ledger.evict_to(log.address, log.first_row_from(old.serial_of(old.record.tail)))
+        except DamagedError:
+            if self._revision() == self.record.revision:
+                raise
+            return  # the manifest is read again first
+        self._install(logs)
+
+    def _install(self, logs: list[Log]) -> None:
+        addresses = [log.address for log in logs]
+        count = len(logs)
+        self.logs, self._addresses[:count], self.record.log_count = logs, addresses, count
+        self.record.version += 1
+
+    def _do_chores(self) -> None:
+        """Notice writers that have died, and unmap what has been evicted."""
+        self.record.next_chores = time.monotonic_ns() + _CHORES_NANOSECONDS
+        others = [log for log in self.logs if log is not self._own]
+        self.companion.catch_up()
+        for log in others:
+            log.raise_floors()
+            log.release()
+        with files.storage_errors(self.root):
+            self._replace([log for log in others if writer_lock(log.folder).is_taken() != log.has_writer])
+
+    def is_own_thread(self) -> bool:
+        """Whether the caller runs on a thread that the store started."""
+        return False
+
+    def close(self) -> None:
+        self.closed, self._own = True, None
+        self.record.fault = 1  # sends every refresh to raise_fault
+        self._install([])
+        self.companion = Companion()
