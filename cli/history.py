@@ -14,11 +14,6 @@ app = typer.Typer()
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The checkpoint's name.", show_default=False)]
 
 
-def _open_for_writing(path: Path) -> "dr.ReplayBuffer":
-    dr.describe(path)  # raises for a mistyped path, where opening would create a buffer
-    return dr.ReplayBuffer(path)
-
-
 @app.command(epilog=examples("checkpoint runs/pong step-1000"))
 def checkpoint(
     path: BufferPath,
@@ -52,7 +47,7 @@ def checkpoints(path: BufferPath, json: Json = False) -> None:
 @app.command(epilog=examples("delete-checkpoint runs/pong step-1000"))
 def delete_checkpoint(path: BufferPath, name: Name, json: Json = False) -> None:
     """Delete a checkpoint. The space that only it held is freed."""
-    with _open_for_writing(path) as buffer, progress("Deleting"):
+    with dr.ReplayBuffer(path, mode="r") as buffer, progress("Deleting"):
         buffer.delete_checkpoint(name)
     if json:
         return print_json({"deleted": name})
@@ -62,7 +57,8 @@ def delete_checkpoint(path: BufferPath, name: Name, json: Json = False) -> None:
 @app.command(epilog=examples("restore runs/pong step-1000", "restore runs/pong before-restore"))
 def restore(path: BufferPath, name: Name, json: Json = False) -> None:
     """Go back to a checkpoint. The latest restore can be undone."""
-    with _open_for_writing(path) as buffer, progress("Restoring"):
+    dr.describe(path)  # raises for a mistyped path, where opening would create a buffer
+    with dr.ReplayBuffer(path) as buffer, progress("Restoring"):
         buffer.restore(name)
         length = len(buffer)
     if json:

@@ -22,6 +22,16 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .buffer import ReplayBuffer
+    from .formats.combining import filter_episodes, merge
+    from .formats.exporting import export_dataset
+    from .formats.importing import import_dataset
+    from .formats.destination import staged
+    from .inspection.episodes import ENDINGS, episode_records, episode_table
+    from .inspection.gif import render_episode
+    from .inspection.leaves import read_fields
+    from .inspection.report import write_report
+    from .inspection.summary import summarize
+    from .inspection.tally import format_number
     from .limiter import RateLimit
     from .sampling.hindsight import Hindsight
     from .sampling.rows import Rows
@@ -33,6 +43,16 @@ if TYPE_CHECKING:
 # Names are imported when first used: loading numba takes longer than all of `diskreplay info`.
 _EXPORTS = {
     ".buffer": ["ReplayBuffer"],
+    ".formats.combining": ["filter_episodes", "merge"],
+    ".formats.exporting": ["export_dataset"],
+    ".formats.importing": ["import_dataset"],
+    ".formats.destination": ["staged"],
+    ".inspection.episodes": ["ENDINGS", "episode_records", "episode_table"],
+    ".inspection.gif": ["render_episode"],
+    ".inspection.leaves": ["read_fields"],
+    ".inspection.report": ["write_report"],
+    ".inspection.summary": ["summarize"],
+    ".inspection.tally": ["format_number"],
     ".limiter": ["RateLimit"],
     ".sampling.hindsight": ["Hindsight"],
     ".sampling.rows": ["Rows"],

@@ -113,6 +113,14 @@ def test_returns_count_only_complete_episodes(tmp_path):
     assert [(point["steps"], point["mean"]) for point in episodes["timeline"]] == [(2, 3), (3, 4), (6, 8)]
 
 
+def test_stored_fields_named_episode_and_step_do_not_mix_up_the_returns(buffer):
+    add_episode(buffer, [1, 2], episode=np.array([70, 70]), step=np.array([5, 6]))
+    add_episode(buffer, [7], episode=np.array([0]), step=np.array([7]))
+    summary = dr.summarize(buffer)
+    assert (summary["fields"]["episode"]["max"], summary["fields"]["step"]["mean"]) == (70, 6)
+    assert (summary["fields"]["episode"]["count"], summary["episodes"]["return"]["mean"]) == (3, 5)
+
+
 def test_interleaved_environments_keep_their_own_returns(buffer):
     for step in range(4):
         states = np.array([step, step], np.float32)

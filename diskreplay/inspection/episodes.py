@@ -49,8 +49,8 @@ class EpisodeScan:
     def __init__(self, buffer: "ReplayBuffer", fields: Sequence[str], progress: Progress | None) -> None:
         self.has_rewards = getattr(buffer.fields.get("reward"), "shape", None) == ()
         self._progress = progress
-        self._episodes = buffer.episodes.table()
-        self._batches = buffer.scan(fields=sorted({*fields, *["reward"] * self.has_rewards}))
+        self._batches = buffer.scan(fields=[*fields, "reward"] if self.has_rewards else fields)
+        self._episodes = self._batches.table
         self.length = int(self._episodes["length"].sum())
         self._returns = np.full(len(self._episodes), 0 if self.has_rewards else np.nan)
         self._steps_read = np.zeros(len(self._episodes), np.int64)

@@ -1,7 +1,7 @@
 """Find the images in a buffer, and turn stored arrays of any common layout into frames."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -88,8 +88,12 @@ def evenly_spaced(count: int, limit: int) -> np.ndarray:
 
 
 def _stack_length(buffer: "ReplayBuffer", path: KeyPath) -> int | None:
-    stack: Any = buffer.frame_stack if path[0] in ("obs", "next_obs") else None
-    return getattr(stack, "length", stack)
+    """How many frames this field stacks, if it is one of the buffer's frame stacks."""
+    if buffer.frame_stack is None or path[0] not in ("obs", "next_obs"):
+        return None
+    parts = flatten({"obs": buffer.fields["obs"]})
+    stacks = buffer.frame_stack.find_axes({leaf_name(key[1:]): part.shape for key, part in parts.items()})
+    return buffer.frame_stack.length if leaf_name(path[1:]) in stacks else None
 
 
 def _guess_axes(shape: tuple[int, ...], stack_length: int | None) -> str | None:

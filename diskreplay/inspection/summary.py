@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diskreplay.errors import InvalidInputError
-from diskreplay.nested import flatten
+from diskreplay.nested import Batch, KeyPath, flatten
 
 from .episodes import ENDINGS, EpisodeScan, Progress, complete_episodes
 from .leaves import leaf_name, select_leaves
@@ -41,15 +41,19 @@ def summarize_with_episodes(
     if not 0 <= alpha < math.inf:
         raise InvalidInputError(f"alpha is {alpha}; expected a finite number, 0 or more")
     leaves = select_leaves(buffer.fields, fields)
-    scan = EpisodeScan(buffer, [path[0] for path in leaves], progress)
+    names, has_priorities = {path[0] for path in leaves}, buffer.has_priorities
+    # A stored field named episode would hide the scan's own column, so it gets a pass to itself.
+    apart = names & {"episode"}
+    together = names - apart
+    scan = EpisodeScan(buffer, [*together, "priority"] if has_priorities else [*together], progress)
     tallies = {path: Tally(scan.length * math.prod(field.shape)) for path, field in leaves.items()}
-    priorities = _PriorityTally(scan.length, alpha) if buffer.has_priorities else None
+    priorities = _PriorityTally(scan.length, alpha) if has_priorities else None
     for batch in scan:
-        columns = flatten(batch)
-        for path, tally in tallies.items():
-            tally.add(columns[path])
+        _add_fields(tallies, batch, together)
         if priorities:
-            priorities.add(buffer.priorities(batch["id"]))
+            priorities.add(batch["priority"])
+    for batch in buffer.scan(fields=apart) if apart else ():
+        _add_fields(tallies, batch, apart)
     table = scan.table()
     summary = {
         "length": int(table["length"].sum()),
@@ -62,6 +66,12 @@ def summarize_with_episodes(
         "priorities": priorities.result() if priorities else None,
     }
     return summary, table
+
+
+def _add_fields(tallies: dict[KeyPath, Tally], batch: Batch, names: set[str]) -> None:
+    for path, column in flatten({name: batch[name] for name in names}).items():
+        if path in tallies:
+            tallies[path].add(column)
 
 
 def _summarize_episodes(table: np.ndarray, has_rewards: bool) -> dict[str, Any]:
