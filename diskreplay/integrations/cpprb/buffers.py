@@ -1,0 +1,213 @@
+"""cpprb's `ReplayBuffer` and `PrioritizedReplayBuffer`."""
+
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Mapping
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import diskreplay as dr
+from diskreplay.errors import FormatError, InvalidInputError, NotEnoughDataError
+from diskreplay.integrations.cpprb.layout import EnvDict, Layout, Names
+from diskreplay.integrations.cpprb.ring import Ring
+from diskreplay.integrations.opening import create_or_resume
+from diskreplay.nested import Batch, map_leaves
+
+_MAX_REDRAWS = 1000
+
+
+class ReplayBuffer:
+    """cpprb's class, plus `path`: the folder to create or resume. Without it the data is temporary.
+
+    `buffer` is the `diskreplay.ReplayBuffer` underneath.
+    """
+
+    _sampler: Any = None
+
+    def __init__(
+        self,
+        size: int,
+        env_dict: EnvDict | None = None,
+        *,
+        next_of: Names = None,
+        stack_compress: Names = None,
+        default_dtype: DTypeLike | None = None,
+        Nstep: Mapping[str, Any] | None = None,
+        mmap_prefix: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs:  # cpprb ignores them silently, but a misspelt `path` would lose the data
+            warnings.warn(f"ignoring the unknown arguments {sorted(kwargs)}", stacklevel=2)
+        self._size = int(size)
+        if self._size < 1:
+            raise InvalidInputError(f"size must be at least 1; got {size}")
+        if Nstep and "size" not in Nstep:
+            raise InvalidInputError(f'Nstep needs a "size"; got {dict(Nstep)}')
+        self.layout = Layout(env_dict or {}, default_dtype, next_of, stack_compress, Nstep)
+        self._n_step = int(Nstep["size"]) if Nstep else 0
+        self._lag = max(self._n_step - 1, 0)
+        self._remove_folder = None
+        opened: list[dr.ReplayBuffer] = []
+        if path is None:
+            path = tempfile.mkdtemp(prefix="diskreplay-", dir=mmap_prefix and Path(mmap_prefix).parent)
+            self._remove_folder = weakref.finalize(self, _remove_temporary, path, os.getpid(), opened)
+        self.buffer = create_or_resume(
+            path,
+            self._size + self._lag,  # cpprb holds unfinished windows outside its ring
+            fields=self.layout.fields(),
+            frame_stack=self.layout.frame_stack,
+            sampler=self._sampler or dr.Uniform(),
+            n_step=self._n_step or 1,
+            gamma=(Nstep or {}).get("gamma", 0.99),
+            allow_cuts=not Nstep,
+        )
+        opened.append(self.buffer)
+        self._ring = Ring(self.buffer, self._size, self._lag)
+
+    def add(self, **kwargs: Any) -> int | None:
+        """Store one step or several. Returns the first index, or `None` while `Nstep` holds it back."""
+        return self._add(kwargs, None)
+
+    def _add(self, values: Mapping[str, Any], priorities: Any) -> int | None:
+        rows = self.layout.rows(values)
+        count = len(next(iter(rows.values())))
+        self.buffer.extend(**self.layout.to_stored(rows), priority=priorities)
+        before = self._ring.counted
+        self._ring.advance(count)
+        return None if self._n_step and self._ring.counted == before else before % self._size
+
+    def sample(self, batch_size: int) -> dict[str, np.ndarray]:
+        return self.layout.from_stored(self._draw(batch_size, None))
+
+    def _draw(self, batch_size: int, beta: float | None) -> Batch:
+        batch = self.buffer.sample(batch_size, beta, fields=self.layout.stored_names)
+        if not self._lag:
+            return batch
+        # Up to n - 1 live rows lie outside cpprb's ring. The batch's other rows stand in for them.
+        for _ in range(_MAX_REDRAWS):
+            [inside] = self._ring.holds(batch["id"]).nonzero()
+            if len(inside) == batch_size:
+                return batch
+            if len(inside):
+                return map_leaves(itemgetter(np.resize(inside, batch_size)), batch)
+            batch = self.buffer.sample(batch_size, beta, fields=self.layout.stored_names)
+        raise NotEnoughDataError(f"no step with a finished {self._n_step}-step window can be drawn yet")
+
+    def on_episode_end(self) -> None:
+        self.buffer.end_episode()
+        self._ring.end_episode()
+
+    def get_all_transitions(self, shuffle: bool = False) -> dict[str, np.ndarray]:
+        size = self.get_stored_size()
+        return self._encode_sample(np.random.permutation(size) if shuffle else np.arange(size))
+
+    def _encode_sample(self, idx: Any) -> dict[str, np.ndarray]:
+        """The rows at these indexes. Programs use cpprb's method of this name, though it is private."""
+        return self._get(self._ring.ids_of(self._ring.numbers_at(idx)), n_step=True)
+
+    def _get(self, ids: np.ndarray, n_step: bool) -> dict[str, np.ndarray]:
+        if len(ids) == 0:
+            return {
+                name: np.empty((0, *shape), dtype) for name, (shape, dtype) in self.layout.columns.items()
+            }
+        return self.layout.from_stored(self.buffer.get(ids, fields=self.layout.stored_names, n_step=n_step))
+
+    def save_transitions(self, file: Any, *, safe: bool = True) -> None:
+        """Write the steps as they were added, oldest first, to an npz file of plain arrays."""
+        rows = self._get(self.buffer.ids(), n_step=False)
+        np.savez_compressed(file, **{f"field.{name}": array for name, array in rows.items()})
+
+    def load_transitions(self, file: Any) -> None:
+        """Add the steps that `save_transitions` wrote."""
+        with np.load(file, allow_pickle=False) as archive:
+            if not all(name.startswith("field.") for name in archive):
+                raise FormatError(
+                    f"{file} was not written by diskreplay. cpprb writes pickles, which can run code: "
+                    "load one that you trust with cpprb, then call add(**that.get_all_transitions())."
+                )
+            self.add(**{name.removeprefix("field."): archive[name] for name in archive})
+        self.on_episode_end()
+
+    def clear(self) -> None:
+        self.buffer.clear()
+        self._ring = Ring(self.buffer, self._size, self._lag)
+
+    def get_stored_size(self) -> int:
+        return len(self._ring)
+
+    def get_buffer_size(self) -> int:
+        return self._size
+
+    def get_next_index(self) -> int:
+        return self._ring.counted % self._size
+
+    def get_current_episode_len(self) -> int:
+        return self._ring.episode_steps - self._ring.waiting
+
+    def is_Nstep(self) -> bool:
+        return self._n_step > 0
+
+    def close(self) -> None:
+        """Flush and release the folder, and delete it if it is temporary."""
+        self.buffer.close()
+        if self._remove_folder is not None:
+            self._remove_folder()
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """cpprb's class, plus `path`. Priorities are kept in the folder too."""
+
+    def __init__(
+        self,
+        size: int,
+        env_dict: EnvDict | None = None,
+        *,
+        alpha: float = 0.6,
+        eps: float = 1e-4,
+        check_for_update: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._sampler = dr.Prioritized(alpha=alpha, epsilon=eps, normalize="buffer")
+        super().__init__(size, env_dict, **kwargs)
+        self._check_for_update = check_for_update
+        self._counted_at_sample = self._ring.counted
+
+    def add(self, *, priorities: Any = None, **kwargs: Any) -> int | None:
+        return self._add(kwargs, None if priorities is None else np.ravel(priorities))
+
+    def sample(self, batch_size: int, beta: float = 0.4) -> dict[str, np.ndarray]:
+        batch = self._draw(batch_size, beta)
+        self._counted_at_sample = self._ring.counted
+        rows = self.layout.from_stored(batch)
+        rows["weights"] = batch["weight"]
+        rows["indexes"] = (self._ring.numbers_of(batch["id"]) % self._size).view(np.uint64)
+        return rows
+
+    def update_priorities(self, indexes: Any, priorities: Any) -> None:
+        numbers, priorities = self._ring.numbers_at(indexes), np.ravel(priorities)
+        if self._check_for_update and len(numbers) == len(priorities):
+            unchanged = numbers < self._counted_at_sample
+            numbers, priorities = numbers[unchanged], priorities[unchanged]
+        self.buffer.update_priorities(self._ring.ids_of(numbers), priorities)
+
+    def clear(self) -> None:
+        super().clear()
+        self._counted_at_sample = 0
+
+    def get_max_priority(self) -> float:
+        return self.buffer.max_priority
+
+
+def _remove_temporary(path: str, owner: int, opened: list[dr.ReplayBuffer]) -> None:
+    if os.getpid() == owner:  # a forked child leaves its parent's folder alone
+        for buffer in opened:
+            buffer.close()
+        shutil.rmtree(path)

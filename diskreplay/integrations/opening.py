@@ -1,0 +1,17 @@
+"""Opening a folder on behalf of a library whose programs seed NumPy's global generator."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import AlreadyExistsError
+
+
+def create_or_resume(path: str | os.PathLike[str], capacity: int, **options: Any) -> ReplayBuffer:
+    """A new buffer draws reproducibly after `np.random.seed`; an old one continues its own random stream."""
+    try:
+        return ReplayBuffer(path, capacity, mode="x", seed=int(np.random.randint(2**63)), **options)
+    except AlreadyExistsError:
+        return ReplayBuffer(path, capacity, **options)

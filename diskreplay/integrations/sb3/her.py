@@ -1,0 +1,136 @@
+"""The stand-in for Stable-Baselines3's `HerReplayBuffer`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
+
+from diskreplay import Hindsight
+from diskreplay.errors import InvalidInputError
+from diskreplay.integrations.sb3.buffer import DiskReplayBuffer
+
+# Stable-Baselines3's wrappers add these to an episode's last info only.
+_ENDING_KEYS = {"terminal_observation", "episode", "TimeLimit.truncated"}
+
+
+class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[misc]
+    """Takes the arguments of `HerReplayBuffer` and of `DiskReplayBuffer`, and two more.
+
+    info_keys: the entries of `info` that `compute_reward` needs. `copy_info_dict=True` alone takes the
+        numeric entries of the first step.
+    compute_terminated: as for `diskreplay.Hindsight`. Stable-Baselines3 keeps the stored flags.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space,
+        env: VecEnv,
+        *args: Any,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: GoalSelectionStrategy | str | dict[str, float] = "future",
+        copy_info_dict: bool = False,
+        info_keys: Sequence[str] | None = None,
+        compute_terminated: Callable[..., np.ndarray] | str = "keep",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
+        if not self._dict_obs or not {"achieved_goal", "desired_goal"} <= set(observation_space.keys()):
+            raise InvalidInputError(
+                f"hindsight needs a Dict space with achieved_goal and desired_goal; got {observation_space}"
+            )
+        strategy = goal_selection_strategy
+        if isinstance(strategy, GoalSelectionStrategy):
+            strategy = strategy.name
+        self.env = env
+        self.strategy = strategy.lower() if isinstance(strategy, str) else strategy
+        self.n_sampled_goal = n_sampled_goal
+        self.copy_info_dict = copy_info_dict or bool(info_keys)
+        self.info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
+        self.compute_terminated = compute_terminated
+        self._sampling_options()  # bad settings are refused now, not at the first step
+
+    def _sampling_options(self) -> dict[str, Any]:
+        hindsight = Hindsight(
+            partial(_compute_reward, self.env, self.obs_shape["achieved_goal"]),
+            self.strategy,
+            self.n_sampled_goal,
+            self.compute_terminated,
+            info=("info",) if self.copy_info_dict else (),
+        )
+        return super()._sampling_options() | {"hindsight": hindsight}
+
+    def add(  # type: ignore[override]
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        if self.copy_info_dict:
+            super().add(obs, next_obs, action, reward, done, infos, info=self._info_columns(infos))
+        else:
+            super().add(obs, next_obs, action, reward, done, infos)
+
+    def _info_columns(self, infos: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+        if not self.info_keys:
+            stored = {} if self._folder.is_missing() else self.buffer.fields.get("info", {})
+            self.info_keys = list(stored) or _numeric_keys(infos[0])
+        try:
+            return {key: np.array([info[key] for info in infos]) for key in self.info_keys}
+        except KeyError as error:
+            raise InvalidInputError(
+                f"this step's info lacks {error}, which is stored with every step. "
+                "Name the entries that compute_reward needs in info_keys."
+            ) from None
+
+    def truncate_last_trajectory(self) -> None:
+        """Nothing to do: going back to a checkpoint cuts its open episodes."""
+
+    def set_env(self, env: VecEnv) -> None:
+        super().set_env(env)
+        self.close()  # what is open computes rewards without it
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["env"]  # HerReplayBuffer.__setstate__ expects it gone
+        return state
+
+
+def _numeric_keys(info: dict[str, Any]) -> list[str]:
+    keys = [
+        key
+        for key, value in info.items()
+        if key not in _ENDING_KEYS
+        and isinstance(value, int | float | np.generic | np.ndarray)
+        and np.asarray(value).dtype.kind in "biuf"
+    ]
+    if not keys:
+        raise InvalidInputError(
+            f"copy_info_dict=True stores numbers and arrays, and the first info has none: {list(info)}"
+        )
+    return keys
+
+
+def _compute_reward(
+    env: VecEnv | None, shape: tuple[int, ...], achieved: np.ndarray, desired: np.ndarray, stored: Any
+) -> np.ndarray:
+    """Call the first environment as `HerReplayBuffer` does: with one info dict for each row."""
+    if env is None:
+        raise InvalidInputError("an unpickled buffer needs `set_env(env)` to compute rewards")
+    if stored:
+        columns = stored["info"]
+        infos: Any = np.array(
+            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        )
+    else:
+        infos = [{} for _ in range(len(achieved))]
+    goals = achieved.reshape(-1, *shape), desired.reshape(-1, *shape)
+    return env.env_method("compute_reward", *goals, infos, indices=[0])[0]
