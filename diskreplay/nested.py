@@ -23,8 +23,9 @@ def unflatten(leaves: Iterable[tuple[KeyPath, Any]]) -> Batch:
     tree: Batch = {}
     for path, value in leaves:
         branch = tree
-        for key in path[:-1]:
-            branch = branch.setdefault(key, {})
+        if len(path) > 1:
+            for key in path[:-1]:
+                branch = branch.setdefault(key, {})
         branch[path[-1]] = value
     return tree
 

@@ -81,6 +81,7 @@ class Layout:
             n_step,
             gamma,
             padded,
+            has_runs=n_step == 1 and position == len(outputs),
         )
         self._address = self._request.address
         self._shape: tuple[int, ...] | None = None

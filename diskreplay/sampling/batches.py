@@ -10,10 +10,10 @@ from ..storage.schema import Schema
 from . import relabeling
 from .assembly import Layout, as_ids, check_n_step, not_live, select
 from .eligibility import ANY_ROW, NEXT_ALWAYS, NEXT_UNLESS_TERMINAL, Rule
-from .gather import follow_on
 from .hindsight import Hindsight
 from .rows import Rows
 from .samplers import Prioritized, RewardBackprop, Sampler, Uniform, WindowedRewardBackprop
+from .sequences import follow_on
 from .state import SamplingState
 
 _TRUSTED = (Uniform, Prioritized, RewardBackprop, WindowedRewardBackprop)

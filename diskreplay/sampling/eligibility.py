@@ -11,6 +11,7 @@ from ..storage.native import (
     local,
     octets,
     prefetch,
+    subroutine,
     viewer,
     words,
     wrapping_sum,
@@ -82,7 +83,7 @@ def is_selective(log: LogRecord, rule: Rule) -> bool:
     return log.dead > 0 or log.nextless > 0 or rule.ended_only != 0 or rule.length > 1
 
 
-@helper
+@subroutine
 def is_eligible(log: LogRecord, row: int, rule: Rule) -> bool:
     if is_discarded(log, row) or lacks_next(log, row, rule.needs_next):
         return False

@@ -2,11 +2,6 @@
 work on all of them at once, and then copies."""
 
 import ctypes
-import mmap
-import resource
-import time
-
-from numba import types
 
 from ..storage.frames import join_frames
 from ..storage.native import (
@@ -19,12 +14,12 @@ from ..storage.native import (
     helper,
     kernel,
     local,
-    nanoseconds,
     octets,
     prefetch,
     regain_gil,
     release_gil,
     singles,
+    subroutine,
     viewer,
     words,
 )
@@ -45,17 +40,20 @@ from ..storage.rows import (
     LEAF_BYTES,
     as_column,
     as_leaf,
+    as_link,
     as_log,
     as_store,
     cell,
+    cell_in,
     episode_of,
     find_frames,
-    id_of,
+    layout_of,
     link_of,
     live_row,
     log_of,
     successor,
 )
+from .cold import announce, start_watching, stop_watching
 from .eligibility import NEXT_UNLESS_TERMINAL, lacks_next
 
 # Outputs that are copied: a leaf at the first or last row of the n-step window, or an observation.
@@ -66,15 +64,6 @@ RETURN32, RETURN64, FLAG, HAS_NEXT, DISCOUNT, IS_FIRST, STEP, ENV, EPISODE = ran
 DONE, FAULT = -1, -2  # any other outcome is the position of an id that is not live
 CHUNK_ROWS = 256
 _WIDE_BYTES = 2048
-_SLOW_NANOSECONDS = 100_000
-_COLD_BATCHES = 4
-_MONOTONIC, _PAGE, _WILLNEED, _THREAD = (
-    time.CLOCK_MONOTONIC,
-    mmap.PAGESIZE,
-    mmap.MADV_WILLNEED,
-    resource.RUSAGE_THREAD,
-)
-_BLOCKS_READ = 11  # the word of struct rusage that is ru_inblock
 
 
 @record
@@ -96,30 +85,16 @@ class Request(Record):
     n_step: int
     gamma: float
     padded: int  # whether NO_ID stands for a row of zeros
+    has_runs: int  # whether adjacent rows have adjacent bytes in every output
 
 
 as_output = viewer(Output)
 as_request = viewer(Request)
 _OUTPUT_BYTES = ctypes.sizeof(Output)
 _list_item = external("PyList_GetItem")
-_madvise = external("madvise", types.int32)
-_getrusage = external("getrusage", types.int32)
 
 
-@helper
-def _blocks_read() -> int:
-    usage = local()
-    _getrusage(_THREAD, usage)
-    return words(usage)[_BLOCKS_READ]
-
-
-@helper
-def _announce(start: Address, stop: Address) -> None:
-    if stop > start:
-        _madvise(start & -_PAGE, stop - (start & -_PAGE), _WILLNEED)
-
-
-@helper
+@subroutine
 def _announce_sources(request: Request, logs: Address, count: int) -> None:
     """Ask the disk for all of a chunk's pages together. A row's obs and next_obs mostly make one range."""
     start = stop = 0
@@ -132,11 +107,11 @@ def _announce_sources(request: Request, logs: Address, count: int) -> None:
             for frame in range(output.depth if as_column(leaf.column).sparse_reads else 0):
                 source = words(output.sources)[index * output.depth + frame]
                 if source and not start <= source <= stop:
-                    _announce(start, stop)
+                    announce(start, stop)
                     start = stop = source
                 if source:
                     stop = max(stop, source + leaf.frame_bytes)
-    _announce(start, stop)
+    announce(start, stop)
 
 
 @helper
@@ -164,47 +139,60 @@ def _copy_small(target: Address, source: Address, size: int) -> None:
 
 
 @helper
+def _prefetch_row(source: Address, size: int) -> None:
+    prefetch(source)
+    if size > 8:
+        prefetch(source + min(size, 256) - 1)
+        if size > 64:
+            prefetch(source + 64)
+            if size > 128:
+                prefetch(source + 128)
+
+
+@subroutine
 def _find_sources(output: Output, logs: Address, rows: Address, count: int) -> None:
-    kind, depth, sources, reach = output.kind, output.depth, words(output.sources), min(output.size, 256) - 1
-    for index in range(count):
-        log, row = as_log(words(logs)[index]), words(rows)[index]
-        leaf, source = as_leaf(log.leaves + output.leaf * LEAF_BYTES), 0
-        if row < 0:
-            fill(output.sources + 8 * index * depth, 0, 8 * depth)
-            continue
-        if kind == OBS and depth == 1:  # the common case of find_frames, without its call
-            link = link_of(log, row)
-            source = (
-                cell(leaf.column, row - link.back)
-                if not link.tag & OBS_KEY and 0 < link.back <= row - log.floor
-                else 0
-            )
-        elif depth == 1:
-            source = cell(leaf.column, row)
-        if source:
-            sources[index] = source
-        elif find_frames(log, leaf, row, int(kind == NEXT_OBS), output.sources + 8 * index * depth):
-            source = sources[index * depth]
-        for offset in range(0, reach, 64):
-            prefetch(source + offset)
-        prefetch(source + reach)
+    kind, depth, size, sources, index = output.kind, output.depth, output.size, words(output.sources), 0
+    while index < count:  # over runs of rows from one log, whose layout then stays in registers
+        address = words(logs)[index]
+        log = as_log(address)
+        leaf, floor = as_leaf(log.leaves + output.leaf * LEAF_BYTES), log.floor
+        column, links = layout_of(leaf.column), layout_of(log.links)
+        while index < count and words(logs)[index] == address:
+            row = holder = words(rows)[index]
+            if row >= 0 and kind == OBS:  # the common case of find_frames, without its call
+                link = as_link(cell_in(links, row))
+                holder = row - link.back if not link.tag & OBS_KEY and 0 < link.back <= row - floor else -1
+            if holder >= 0 and depth == 1:
+                sources[index] = source = cell_in(column, holder)
+                _prefetch_row(source, size)
+            elif row >= 0 and find_frames(
+                log, leaf, row, int(kind == NEXT_OBS), output.sources + 8 * index * depth
+            ):
+                _prefetch_row(sources[index * depth], size)
+            else:
+                fill(output.sources + 8 * index * depth, 0, 8 * depth)
+            index += 1
 
 
-@helper
+@subroutine
 def _copy_rows(output: Output, logs: Address, start: int, stop: int) -> None:
     size, depth, sources, target = output.size, output.depth, words(output.sources), output.target
+    if depth == 1:
+        for index in range(start, stop):
+            if sources[index]:
+                _copy_small(target + index * size, sources[index], size)
+            else:
+                fill(target + index * size, 0, size)
+        return
+    leaf = as_leaf(as_log(words(logs)[0]).leaves + output.leaf * LEAF_BYTES)
     for index in range(start, stop):
-        source = sources[index * depth]
-        if source == 0:
-            fill(target + index * size, 0, size)
-        elif depth == 1:
-            _copy_small(target + index * size, source, size)
-        else:
-            leaf = as_leaf(as_log(words(logs)[index]).leaves + output.leaf * LEAF_BYTES)
+        if sources[index * depth]:
             join_frames(leaf, output.sources + 8 * index * depth, target + index * size)
+        else:
+            fill(target + index * size, 0, size)
 
 
-@helper
+@subroutine
 def _write_return(output: Output, log: LogRecord, row: int, last: int, gamma: float, target: Address) -> None:
     column = as_leaf(log.leaves + output.leaf * LEAF_BYTES).column
     for number in range(output.size >> (2 if output.kind == RETURN32 else 3)):
@@ -222,32 +210,93 @@ def _write_return(output: Output, log: LogRecord, row: int, last: int, gamma: fl
             doubles(target)[number] = total
 
 
-@helper
-def _compute(output: Output, gamma: float, logs: Address, rows: Address, lasts: Address, count: int) -> None:
-    kind, target = output.kind, output.target
+@subroutine
+def _compute(
+    output: Output, gamma: float, logs: Address, rows: Address, lasts: Address, tags: Address, count: int
+) -> None:
+    """`tags` has those of the links at the windows' ends, and 0 for padding."""
+    kind, target, bit = output.kind, output.target, output.leaf
+    if kind == FLAG:
+        for index in range(count):
+            octets(target)[index] = words(tags)[index] & bit != 0
+        return
+    if kind == DISCOUNT and rows == lasts:
+        for index in range(count):
+            singles(target)[index] = gamma * (
+                (words(tags)[index] & TERMINATED == 0) & (words(rows)[index] >= 0)
+            )
+        return
     for index in range(count):
         log, row, last = as_log(words(logs)[index]), words(rows)[index], words(lasts)[index]
         if row < 0:
             fill(target + index * output.size, 0, output.size)
-            continue
-        link = link_of(log, last)
-        if kind == FLAG:
-            octets(target)[index] = link.tag & output.leaf != 0
-        elif kind == DISCOUNT:
-            discount = gamma if last == row else gamma ** (link.step - link_of(log, row).step + 1)
-            singles(target)[index] = 0.0 if link.tag & TERMINATED else discount
-        elif kind == HAS_NEXT:
-            octets(target)[index] = link.tag & NO_NEXT == 0
         elif kind == IS_FIRST:
             octets(target)[index] = link_of(log, row).step == 0
+        elif kind == DISCOUNT:
+            steps = link_of(log, last).step - link_of(log, row).step + 1
+            singles(target)[index] = 0.0 if words(tags)[index] & TERMINATED else gamma**steps
+        elif kind == HAS_NEXT:
+            octets(target)[index] = words(tags)[index] & NO_NEXT == 0
         elif kind == STEP:
-            words(target)[index] = link.step
+            words(target)[index] = link_of(log, row).step
         elif kind == ENV:
-            words(target)[index] = link.tag >> ENV_SHIFT
+            words(target)[index] = words(tags)[index] >> ENV_SHIFT
         elif kind == EPISODE:
             words(target)[index] = (log.index << SERIAL_BITS) + episode_of(log, row)
         else:
             _write_return(output, log, row, last, gamma, target + index * output.size)
+
+
+@subroutine
+def _copy_runs(request: Request, logs: Address, rows: Address, count: int) -> None:
+    """Copy the outputs of unstacked leaves a run of adjacent steps at a time, as suits sequences and scans."""
+    run_logs, run_rows, lengths, runs, extendable = local(), local(), words(local()), 0, False
+    for index in range(count):
+        address, row = words(logs)[index], words(rows)[index]
+        log, follows = as_log(address), False
+        if row >= 0:
+            link = link_of(log, row)
+            follows = link.back == 1 and not link.tag & OBS_KEY and row & (log.run - 1) != 0
+        if extendable and follows and row == words(rows)[index - 1] + 1 and address == words(logs)[index - 1]:
+            lengths[runs - 1] += 1
+        else:
+            words(run_logs)[runs], words(run_rows)[runs], lengths[runs] = address, row, 1
+            runs, extendable = runs + 1, follows
+    for number in range(request.output_count):
+        output = as_output(request.outputs + number * _OUTPUT_BYTES)
+        if output.kind <= NEXT_OBS:
+            _find_sources(output, run_logs, run_rows, runs)
+    for number in range(request.output_count):
+        output = as_output(request.outputs + number * _OUTPUT_BYTES)
+        target = output.target
+        for run in range(runs if output.kind <= NEXT_OBS else 0):
+            if words(output.sources)[run]:
+                copy(target, words(output.sources)[run], lengths[run] * output.size)
+            else:
+                fill(target, 0, output.size)
+            target += lengths[run] * output.size
+
+
+@subroutine
+def _copy_scattered(request: Request, logs: Address, rows: Address, lasts: Address, count: int) -> None:
+    for late in range(2):  # obs goes last, as it has to wait for the links
+        for number in range(request.output_count):
+            output = as_output(request.outputs + number * _OUTPUT_BYTES)
+            if output.kind <= NEXT_OBS and (output.kind == OBS) == late:
+                _find_sources(output, logs, rows if output.kind == FIRST or late else lasts, count)
+    if as_store(request.store).cold:
+        _announce_sources(request, logs, count)
+    has_wide = False
+    for number in range(request.output_count):
+        output = as_output(request.outputs + number * _OUTPUT_BYTES)
+        if output.kind <= NEXT_OBS and output.size < _WIDE_BYTES:
+            _copy_rows(output, logs, 0, count)
+        has_wide |= output.size >= _WIDE_BYTES
+    for index in range(count if has_wide else 0):  # row by row, so that shared frames are read once
+        for number in range(request.output_count):
+            output = as_output(request.outputs + number * _OUTPUT_BYTES)
+            if output.kind <= NEXT_OBS and output.size >= _WIDE_BYTES:
+                _copy_rows(output, logs, index, index + 1)
 
 
 @helper
@@ -274,7 +323,7 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
             if request.n_step > 1:
                 prefetch(cell(log.forward, row))
             if store.cold and as_column(log.links).sparse_reads:
-                _announce(link, link + 1)
+                announce(link, link + 1)
         elif identifier != NO_ID or not request.padded:
             return index
     if request.n_step == 1:
@@ -288,29 +337,18 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
                 else _window_end(log, row, request.n_step)
             )
         words(lasts)[index] = row
-    for late in range(2):  # obs goes last, as it has to wait for the links
-        for number in range(request.output_count):
-            output = as_output(request.outputs + number * _OUTPUT_BYTES)
-            if output.kind <= NEXT_OBS and (output.kind == OBS) == late:
-                _find_sources(output, logs, rows if output.kind == FIRST or late else lasts, count)
-    if store.fault:
-        return FAULT
-    if store.cold:
-        _announce_sources(request, logs, count)
-    has_wide = False
+    if request.has_runs and not store.cold and count > 2 and words(ids)[2] - words(ids)[0] == 2:
+        _copy_runs(request, logs, rows, count)
+    else:
+        _copy_scattered(request, logs, rows, lasts, count)
+    tags = local()
+    for index in range(count):
+        last = words(lasts)[index]
+        words(tags)[index] = link_of(as_log(words(logs)[index]), last).tag if last >= 0 else 0
     for number in range(request.output_count):
         output = as_output(request.outputs + number * _OUTPUT_BYTES)
         if output.kind > NEXT_OBS:
-            _compute(output, request.gamma, logs, rows, lasts, count)
-        elif output.size < _WIDE_BYTES:
-            _copy_rows(output, logs, 0, count)
-        else:
-            has_wide = True
-    for index in range(count if has_wide else 0):  # row by row, so that shared frames are read once
-        for number in range(request.output_count):
-            output = as_output(request.outputs + number * _OUTPUT_BYTES)
-            if output.kind <= NEXT_OBS and output.size >= _WIDE_BYTES:
-                _copy_rows(output, logs, index, index + 1)
+            _compute(output, request.gamma, logs, rows, lasts, tags, count)
     return FAULT if store.fault else DONE
 
 
@@ -322,9 +360,7 @@ def gather(address: Address, ids: int, last_ids: int, count: int, arrays: int) -
     for number in range(request.output_count):
         as_output(request.outputs + number * _OUTPUT_BYTES).target = data_of(_list_item(arrays, number))
     thread = release_gil() if store.cold or count * request.row_bytes > LARGE_JOB_BYTES else 0
-    # Announcing is wasted on resident rows, so it is on only while batches are seen to read from disk.
-    watching = store.cold or store.slow
-    blocks, started, outcome = _blocks_read() if watching else 0, nanoseconds(_MONOTONIC), DONE
+    (blocks, started), outcome = start_watching(store), DONE
     for start in range(0, count, CHUNK_ROWS):
         size = min(CHUNK_ROWS, count - start)
         lasts = data_of(last_ids) + 8 * start if last_ids else 0
@@ -335,30 +371,7 @@ def gather(address: Address, ids: int, last_ids: int, count: int, arrays: int) -
         for number in range(request.output_count):
             output = as_output(request.outputs + number * _OUTPUT_BYTES)
             output.target += size * output.size
-    if watching:
-        store.cold = _COLD_BATCHES if _blocks_read() > blocks else max(store.cold - 1, 0)
-    store.slow = (
-        _COLD_BATCHES if nanoseconds(_MONOTONIC) - started > _SLOW_NANOSECONDS else max(store.slow - 1, 0)
-    )
+    stop_watching(store, blocks, started)
     if thread:
         regain_gil(thread)
     return outcome
-
-
-@kernel
-def follow_on(
-    address: Address, starts: int, count: int, length: int, cross: int, needs_next: int, ids: int
-) -> int:
-    """Write the ids of `length` steps from each start, padded with NO_ID. Returns how many were padded."""
-    store, out, padded = as_store(address), words(data_of(ids)), 0
-    for index in range(count):
-        identifier = words(data_of(starts))[index]
-        log = log_of(store, identifier)
-        row = live_row(log, identifier)
-        for position in range(index * length, (index + 1) * length):
-            out[position] = id_of(log, row) if row >= 0 else NO_ID
-            padded += row < 0
-            if row >= 0:
-                row = successor(log, row, cross)
-                row = -1 if row < 0 or lacks_next(log, row, needs_next) else row
-    return padded

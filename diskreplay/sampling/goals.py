@@ -2,7 +2,19 @@
 
 import math
 
-from ..storage.native import LOCAL_WORDS, data_of, doubles, helper, kernel, local, prefetch, viewer, words
+from ..storage.native import (
+    LOCAL_WORDS,
+    copy,
+    data_of,
+    doubles,
+    helper,
+    kernel,
+    local,
+    prefetch,
+    subroutine,
+    viewer,
+    words,
+)
 from ..storage.records import NO_ID, Address, LogRecord, Record, record
 from ..storage.rows import (
     as_log,
@@ -53,7 +65,7 @@ def _goal_step(strategy: int, step: int, first: int, last: int, unit: float, gam
     return last
 
 
-@helper
+@subroutine
 def _last_with_next(log: LogRecord, row: int) -> int:
     last = last_row(log, row)
     return earlier_row(log, last, link_of(log, last).step - 1) if lacks_next(log, last, NEXT_ALWAYS) else last
@@ -100,6 +112,13 @@ def choose_goals(address: Address, ids: int, count: int, goal_ids: int) -> None:
                 if link.step != steps[index] or link.episode != link_of(log, lasts[index]).episode:
                     goal = earlier_row(log, lasts[index], steps[index])
                 out[index] = id_of(log, goal)
+
+
+@kernel
+def put_rows(target: int, stride: int, rows: int, count: int, source: int, size: int) -> None:
+    """target[rows] = source for contiguous rows of `size` bytes, in a tenth of NumPy's time."""
+    for index in range(count):
+        copy(data_of(target) + words(data_of(rows))[index] * stride, data_of(source) + index * size, size)
 
 
 @kernel

@@ -14,6 +14,7 @@ from ..storage.native import (
     local,
     prefetch,
     singles,
+    subroutine,
     viewer,
     words,
 )
@@ -121,7 +122,7 @@ def _mend(tree: Tree, heap: Address, node: int) -> None:
         _find_minimum(heap + _MINIMA, heap if 8 * node + 1 >= FIRST_LEAF else heap + _MINIMA, node)
 
 
-@helper
+@subroutine
 def _mend_top(tree: Tree, first_slot: int, last_slot: int) -> None:
     first, last = tree.top_first_leaf + first_slot, tree.top_first_leaf + last_slot
     for slot in range(first_slot, last_slot + 1):
@@ -142,7 +143,7 @@ def _slot_of(tree: Tree, log: LogRecord, row: int) -> int:
     return words(tree.first_slots)[log.index] + (row >> BLOCK_SHIFT)
 
 
-@helper
+@subroutine
 def _recompute(tree: Tree, log: LogRecord, start: int, stop: int) -> None:
     """Recompute the masses of a range of rows, and all above them."""
     start, states = max(start, log.tail >> BLOCK_SHIFT << BLOCK_SHIFT), marks_of(tree.states, log).column
@@ -190,7 +191,7 @@ def rebuild_top(address: Address) -> None:
         _mend_top(tree, 0, tree.slot_count - 1)
 
 
-@helper
+@subroutine
 def touch(tree: Tree, logs: Address, rows: Address, count: int) -> None:
     """Recompute the masses of up to LOCAL_WORDS live rows, level by level so that the misses overlap."""
     heaps, nodes = words(local()), words(local())
@@ -226,7 +227,7 @@ def _step_down(heap: Address, nodes: Address, targets: Address, index: int) -> N
     prefetch(heap + 64 * (8 * node + child) + 8)
 
 
-@helper
+@subroutine
 def _descend(tree: Tree, targets: Address, count: int, logs: Address, rows: Address) -> None:
     """The rows at these points of the total mass. Rounding can lead to none, which is row -1."""
     nodes, heaps, store = local(), words(local()), as_store(tree.store)
@@ -251,7 +252,7 @@ def _descend(tree: Tree, targets: Address, count: int, logs: Address, rows: Addr
             prefetch(cell(log.links, row))
 
 
-@helper
+@subroutine
 def _set_aside(tree: Tree, log: LogRecord, row: int) -> None:
     heap, node = _heap_of(tree, log, row), FIRST_LEAF + (row & (BLOCK_ROWS - 1))
     doubles(heap)[node] = 0.0

@@ -106,9 +106,17 @@ class Hindsight:
                         f"hindsight: achieved goals have shape {new_goals.shape[1:]}, but desired ones {target.shape[1:]}"
                     )
                 new_goals = new_goals.reshape(-1, *target.shape[1:])
-            target[rows] = (
-                new_goals if new_goals.dtype == target.dtype else cast("goal", new_goals, target.dtype)
-            )
+            if new_goals.dtype != target.dtype:
+                new_goals = cast("goal", new_goals, target.dtype)
+            if (
+                len(rows) == len(new_goals) > 0
+                and new_goals.flags.c_contiguous
+                and target[:1].flags.c_contiguous
+            ):
+                size = new_goals.nbytes // len(rows)
+                goals.put_rows(id(target), target.strides[0], id(rows), len(rows), id(new_goals), size)
+            else:
+                target[rows] = new_goals
 
     def judge(
         self, steps: Batch, rows: np.ndarray, new_goals: np.ndarray, relabeled: np.ndarray | None = None
@@ -121,7 +129,7 @@ class Hindsight:
         info = {name: map_leaves(lambda array: array.take(rows, 0), steps[name]) for name in self.info}
         rewards = _one_each("compute_reward", self.compute_reward(achieved, new_goals, info), len(rows))
         choice, stored = self.compute_terminated, steps.get("terminated")
-        if choice == "keep" or (choice is None and (stored is None or not stored.any())):
+        if choice == "keep" or (choice is None and (stored is None or not np.count_nonzero(stored))):
             return rewards, None
         before = np.zeros(len(rows), bool) if stored is None else stored[rows]
         if choice is None:

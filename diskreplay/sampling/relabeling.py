@@ -9,9 +9,9 @@ from ..nested import Batch, KeyPath, flatten, map_leaves, unflatten
 from ..storage.schema import Schema
 from ..storage.store import Store
 from .eligibility import NEXT_ALWAYS
-from .gather import follow_on
 from .goals import choose_goals
 from .hindsight import Hindsight
+from .sequences import follow_on
 
 # Reads the leaves at these paths for these ids; given last ids too, over the windows that end there.
 Reader = Callable[..., Batch]

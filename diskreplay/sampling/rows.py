@@ -59,7 +59,9 @@ class Rows:
         available = np.count_nonzero(masses > 0)
         if available < (1 if replace else n):
             rule = self.rule
-            needs = ["a positive priority"] * int(available < len(ids)) + ["an ended episode"] * rule.ended_only
+            needs = ["a positive priority"] * int(available < len(ids)) + [
+                "an ended episode"
+            ] * rule.ended_only
             needs += [f"{rule.length} steps in a row"] * (rule.length > 1)
             raise NotEnoughDataError(
                 f"cannot draw {n}{'' if replace else ' distinct'} from {self._store.root}: {available} of its "

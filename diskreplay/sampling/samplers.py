@@ -19,7 +19,7 @@ Draw = tuple[np.ndarray, np.ndarray | None]
 
 
 def check_number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
-    if not (isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value)):
+    if not (isinstance(value, (float, Real)) and low <= float(value) <= high and math.isfinite(value)):
         bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
         raise InvalidInputError(f"{name}: got {value!r}, expected a finite number {bounds}")
     return float(value)
@@ -27,6 +27,8 @@ def check_number(name: str, value: object, low: float = 0.0, high: float = math.
 
 def check_whole(name: str, value: object, low: int = 0, high: int = 1 << 43) -> int:
     """Floats such as 1e6 are welcome."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or not (
         isinstance(value, Real) and low <= float(value) <= high and value % 1 == 0
     ):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InvalidInputError
 from ..storage.log import Log
-from ..storage.native import data_of, doubles, helper, kernel, local, viewer, words
+from ..storage.native import data_of, doubles, helper, kernel, local, subroutine, viewer, words
 from ..storage.records import BAD_STATE, REWARDED, Address, LogRecord, Record, record
 from ..storage.rows import as_log, as_store, cell, fault, link_of, live_row, log_of, successor
 from ..storage.store import Store
@@ -65,7 +65,7 @@ def _move(walk: Walk, source: Address, target: Address, factor: float) -> None:
             doubles(target)[1], doubles(source)[1] = doubles(source)[1], 0.0
 
 
-@helper
+@subroutine
 def _touch_one(tree: Address, log: LogRecord, row: int) -> None:
     """Tell the tree, unless it has yet to catch up with this row anyway."""
     if log.tail <= row < marks_of(as_tree(tree).blocks, log).head:

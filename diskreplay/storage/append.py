@@ -4,7 +4,7 @@ import ctypes
 import time
 
 from .checksum import LINK_BYTES, block_length, checksums
-from .frames import frame_in, store_frames
+from .frames import differ, frame_in, store_frames
 from .inputs import INEXACT, as_inputs, as_node, locate
 from .ledger import cut_episode, enter_row, evict_excess, publish
 from .native import (
@@ -14,6 +14,7 @@ from .native import (
     data_of,
     doubles,
     helper,
+    int32s,
     kernel,
     local,
     nanoseconds,
@@ -24,7 +25,6 @@ from .native import (
     words,
 )
 from .records import (
-    ENDED,
     ENDS_EPISODE,
     ENV_SHIFT,
     LEVEL_SHIFT,
@@ -49,7 +49,6 @@ from .rows import (
     as_log,
     as_store,
     cell,
-    episode_state,
     find_frames,
     link_of,
 )
@@ -68,6 +67,7 @@ _REALTIME = time.CLOCK_REALTIME
 @record
 class Env(Record):
     last: int  # its last row, or -1
+    step: int  # the number of its next step, or 0 if its episode has ended
     cuts: int  # how many steps running did not continue the one before
     call: int  # the last call that named it
 
@@ -120,6 +120,11 @@ def _env_id(writer: WriterRecord, axis: int, env: int, index: int) -> int:
 
 
 @helper
+def _is_cut_after(writer: WriterRecord, index: int) -> bool:
+    return writer.episode_ends != 0 and octets(data_of(writer.episode_ends))[index] != 0
+
+
+@helper
 def _flags(writer: WriterRecord, index: int) -> int:
     flags = 0
     if writer.terminated and octets(as_node(writer.terminated).found)[index]:
@@ -130,6 +135,10 @@ def _flags(writer: WriterRecord, index: int) -> int:
         flags |= NO_NEXT
     if writer.reward:
         node, width = as_node(writer.reward), writer.reward_width
+        if width == 4 and node.size == 1:  # the usual reward, without the loops
+            return flags | (
+                REWARDED if int32s(node.found)[index] & (MAX_INT32 if writer.reward_is_float else -1) else 0
+            )
         for number in range(index * node.size, (index + 1) * node.size):
             value = octets(node.found + number * width)
             bits = value[width - 1] & (0x7F if writer.reward_is_float else 0xFF)  # -0.0 is no reward
@@ -151,10 +160,15 @@ def _compare(writer: WriterRecord, log: LogRecord, index: int, previous: int) ->
         frame, size = leaf.frame_bytes, leaf.depth * leaf.frame_bytes
         next_obs = as_node(words(writer.sources)[2 * number]).found + index * size
         obs = as_node(words(writer.sources)[2 * number + 1]).found + index * size
+        if leaf.depth == 1:
+            before = cell(leaf.column, previous) if 0 <= previous < log.head else next_obs - size
+            if previous < 0 or differ(obs, before, size):
+                flags |= OBS_KEY
+            continue
         stored = 0 <= previous < log.head and find_frames(log, leaf, previous, 1, frames)
         if not stored and (previous < log.head or compare(obs, next_obs - size, size)):
             flags |= OBS_KEY
-        for position in range(leaf.depth if stored or leaf.depth > 1 else 0):
+        for position in range(leaf.depth):
             seen = frame_in(leaf, obs, position, writer.frames)
             if stored and compare(seen, words(frames)[position], frame):
                 flags |= OBS_KEY
@@ -179,11 +193,8 @@ def _plan(writer: WriterRecord, log: LogRecord, axis: int, env_id: int, count: i
             env = as_env(writer.envs + writer.failed_env * _ENV_BYTES)
             if env.call == writer.calls:
                 return REPEATED_ENV
-            env.call, cuts, previous = writer.calls, env.cuts, env.last
-            if previous < max(log.tail, row - MAX_INT32) or episode_state(log, previous) & ENDED:
-                previous = -1
-            else:
-                step = link_of(log, previous).step + 1
+            env.call, cuts, step = writer.calls, env.cuts, env.step
+            previous = env.last if step and env.last >= max(log.tail, row - MAX_INT32) else -1
         flags = _flags(writer, index) | _compare(writer, log, index, previous if step < MAX_INT32 else -1)
         if previous < 0 or step == MAX_INT32:
             flags |= STARTS
@@ -200,8 +211,7 @@ def _plan(writer: WriterRecord, log: LogRecord, axis: int, env_id: int, count: i
         keyframes += (flags & OBS_KEY) + ((flags & NEXT_KEY) >> 1)
         episodes += flags & STARTS != 0
         step = 1 if flags & STARTS else step + 1
-        ends = flags & ENDS_EPISODE or (writer.episode_ends and octets(data_of(writer.episode_ends))[index])
-        previous = -1 if ends else row
+        previous = -1 if flags & ENDS_EPISODE or _is_cut_after(writer, index) else row
     writer.need_keyframes, writer.need_episodes = keyframes, episodes
     return 0
 
@@ -235,7 +245,10 @@ def _write_link(writer: WriterRecord, log: LogRecord, link: Link, env_id: int, i
         _link_to_episode(log, link, env.last)
         env.cuts = 0
     writer.envs_seen += env.last < 0
-    env.last = log.head
+    env.last, env.step = (
+        log.head,
+        0 if flags & ENDS_EPISODE or _is_cut_after(writer, index) else link.step + 1,
+    )
     for number in range(log.leaf_count if flags & (OBS_KEY | NEXT_KEY) else 0):
         leaf, keyframe = as_leaf(log.leaves + number * LEAF_BYTES), log.keyframes
         for of_next in range(2 if leaf.keyframes else 0):
@@ -266,7 +279,7 @@ def _write(writer: WriterRecord, log: LogRecord, axis: int, env_id: int, count: 
                     doubles(data_of(writer.priorities))[index] if writer.priorities else -1.0
                 )
             enter_row(log)
-            if writer.episode_ends and octets(data_of(writer.episode_ends))[index]:
+            if _is_cut_after(writer, index):
                 cut_episode(log, log.head - 1)
         for number in range(log.leaf_count):
             leaf = as_leaf(log.leaves + number * LEAF_BYTES)

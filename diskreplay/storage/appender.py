@@ -142,5 +142,5 @@ class Appender:
         if env < len(self._envs):
             if discard:
                 self._make_room(discard_room=self._log.record.discards + 1)
-            last_rows = self._envs["last"]
-            ledger.end_episode(self._log.address, last_rows[env:].ctypes.data, int(discard))
+            self._envs["step"][env] = 0
+            ledger.end_episode(self._log.address, self._envs["last"][env:].ctypes.data, int(discard))

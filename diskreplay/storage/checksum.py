@@ -15,6 +15,7 @@ from .native import (
     kernel,
     local,
     octets,
+    subroutine,
     words,
     wrapping_product,
     wrapping_sum,
@@ -60,16 +61,33 @@ def block_length(log: LogRecord, row: int, stop: int) -> int:
 
 
 @helper
-def _add_digests(
-    sums: Address, array: int, column: Address, size: int, row: int, count: int, seed: int
+def _add_each(
+    sums: Address, address: Address, stride: int, size: int, count: int, seed: int, weight: int
 ) -> None:
-    address, stride, weight = cell(column, row), as_column(column).row_bytes, multiplier(array)
     for index in range(count):
         term = wrapping_product(digest(address + index * stride, size, seed + index), weight)
         words(sums)[index] = wrapping_sum(words(sums)[index], term)
 
 
-@helper
+@subroutine
+def _add_digests(
+    sums: Address, array: int, column: Address, size: int, row: int, count: int, seed: int
+) -> None:
+    address, stride, weight = cell(column, row), as_column(column).row_bytes, multiplier(array)
+    # With a size that the compiler knows, the commonest arrays get loops without branches.
+    if size == 1:
+        _add_each(sums, address, stride, 1, count, seed, weight)
+    elif size == 4:
+        _add_each(sums, address, stride, 4, count, seed, weight)
+    elif size == 8:
+        _add_each(sums, address, stride, 8, count, seed, weight)
+    elif size == _CHECKED_LINK_BYTES:
+        _add_each(sums, address, stride, _CHECKED_LINK_BYTES, count, seed, weight)
+    else:
+        _add_each(sums, address, stride, size, count, seed, weight)
+
+
+@subroutine
 def checksums(log: LogRecord, row: int, count: int, key_stop: int, sums: Address) -> None:
     """The checksums of a block of rows with consecutive ids. Keyframes from `key_stop` on are not mapped."""
     seed, links = id_of(log, row), cell(log.links, row)

@@ -1,10 +1,24 @@
 """Taking frame stacks apart and putting them together, whichever axis they are stacked on."""
 
-from .native import copy, helper, int32s, octets, words
+from .native import compare, copy, helper, int32s, octets, subroutine, words
 from .records import Address, LeafRecord
 
 
 @helper
+def differ(left: Address, right: Address, size: int) -> bool:
+    if not 16 <= size <= 128:
+        return compare(left, right, size) != 0
+    difference, offset = 0, 0
+    while offset < size:  # short rows are compared in less time than a call takes
+        start = min(offset, size - 16)
+        difference |= (words(left + start)[0] ^ words(right + start)[0]) | (
+            words(left + start)[1] ^ words(right + start)[1]
+        )
+        offset += 16
+    return difference != 0
+
+
+@subroutine
 def copy_strided(
     target: Address, target_stride: int, source: Address, stride: int, size: int, count: int
 ) -> None:
@@ -20,7 +34,7 @@ def copy_strided(
             copy(target + index * target_stride, source + index * stride, size)
 
 
-@helper
+@subroutine
 def frame_in(leaf: LeafRecord, stack: Address, index: int, scratch: Address) -> Address:
     """The address of one frame of a stack, which is copied to `scratch` unless it is contiguous."""
     if leaf.outer == 1:
@@ -35,7 +49,7 @@ def frame_in(leaf: LeafRecord, stack: Address, index: int, scratch: Address) -> 
     return scratch
 
 
-@helper
+@subroutine
 def store_frames(leaf: LeafRecord, stack: Address, first: int, target: Address) -> None:
     """Write a stack's frames from `first` on, one after another."""
     for index in range(first, leaf.depth):
@@ -45,7 +59,7 @@ def store_frames(leaf: LeafRecord, stack: Address, first: int, target: Address) 
         target += leaf.frame_bytes
 
 
-@helper
+@subroutine
 def join_frames(leaf: LeafRecord, frames: Address, stack: Address) -> None:
     sources = words(frames)
     if leaf.outer > 1 and leaf.depth == 4 and leaf.inner == 1:
@@ -53,6 +67,12 @@ def join_frames(leaf: LeafRecord, frames: Address, stack: Address) -> None:
         pixels = int32s(stack)
         for pixel in range(leaf.outer):
             pixels[pixel] = a[pixel] | b[pixel] << 8 | c[pixel] << 16 | d[pixel] << 24
+    elif leaf.outer == 1:
+        first = 0
+        for index in range(1, leaf.depth + 1):  # adjacent frames go in one copy
+            if index == leaf.depth or sources[index] != sources[index - 1] + leaf.frame_bytes:
+                copy(stack + first * leaf.frame_bytes, sources[first], (index - first) * leaf.frame_bytes)
+                first = index
     else:
         inner = leaf.inner
         for index in range(leaf.depth):

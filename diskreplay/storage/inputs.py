@@ -28,6 +28,7 @@ from .native import (
     int32s,
     local,
     singles,
+    subroutine,
     viewer,
     words,
 )
@@ -87,7 +88,7 @@ _int_value = external("PyLong_AsLongLongAndOverflow", types.int64)
 INEXACT = -1
 
 
-@helper
+@subroutine
 def _round_to_float32(node: Node, source: Address, count: int) -> Address:
     if 4 * count > _STAGING_BYTES:
         return 0

@@ -15,6 +15,7 @@ from .native import (
     kernel,
     local,
     nanoseconds,
+    subroutine,
     viewer,
     words,
     wrapping_product,
@@ -79,7 +80,7 @@ def publish(address: Address) -> None:
     as_store(log.store).version += 1
 
 
-@helper
+@subroutine
 def close_episode(log: LogRecord, last: int, flags: int) -> int:
     """End the episode of this last row, unless it has ended. Returns how many live rows it has, or 0."""
     if episode_state(log, last) & ENDED:
@@ -148,7 +149,7 @@ def evict_excess(log: LogRecord) -> None:
         evict_row(log)
 
 
-@helper
+@subroutine
 def _discard(log: LogRecord, last: int) -> None:
     live = close_episode(log, last, ENDED | DISCARDED)
     log.dead += live
@@ -157,7 +158,7 @@ def _discard(log: LogRecord, last: int) -> None:
     log.discards += 1
 
 
-@helper
+@subroutine
 def _discard_check(log: LogRecord, event: Address) -> int:
     return digest(event, 16, id_of(log, as_discard(event).head) + log.discards)
 

@@ -53,8 +53,13 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that only kernels call."""
-    return register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function)
+    """Compile a function that only kernels call, into each of them."""
+    return register_jitable(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+def subroutine(function: Function) -> Function:
+    """The same for one that is large or seldom runs, and so stays a call."""
+    return register_jitable(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)(function)
 
 
 def _operation(result: Any, build: Callable[..., Any]) -> Any:

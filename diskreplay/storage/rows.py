@@ -4,7 +4,7 @@ Whatever comes from disk is checked against the mapped range before it is follow
 fails leaves a fault in the store's record, which the caller turns into an error naming the file.
 """
 
-from .native import helper, int32s, kernel, viewer, words
+from .native import helper, int32s, kernel, subroutine, viewer, words
 from .records import (
     BAD_EPISODE,
     BAD_FORWARD,
@@ -40,10 +40,20 @@ NO_ROW = -1
 
 
 @helper
+def layout_of(column: Address) -> tuple[Address, int, int, int]:
+    record = as_column(column)
+    return record.table, record.table_mask, record.shift, record.row_bytes
+
+
+@helper
+def cell_in(layout: tuple[Address, int, int, int], row: int) -> Address:
+    table, table_mask, shift, row_bytes = layout
+    return words(table)[(row >> shift) & table_mask] + (row & ((1 << shift) - 1)) * row_bytes
+
+
+@helper
 def cell(column: Address, row: int) -> Address:
-    layout = as_column(column)
-    shard = words(layout.table)[(row >> layout.shift) & layout.table_mask]
-    return shard + (row & ((1 << layout.shift) - 1)) * layout.row_bytes
+    return cell_in(layout_of(column), row)
 
 
 @helper
@@ -58,7 +68,7 @@ def fault(log: LogRecord, kind: int, row: int) -> int:
     return NO_ROW
 
 
-@helper
+@subroutine
 def _break_before(log: LogRecord, value: int, offset_weight: int) -> int:
     """The last break that starts at or before a row (weight 0) or a serial (weight 1)."""
     breaks, low, high = words(log.breaks), 0, log.break_count
@@ -167,7 +177,7 @@ def last_row(log: LogRecord, row: int) -> int:
         row = following
 
 
-@helper
+@subroutine
 def earlier_row(log: LogRecord, row: int, step: int) -> int:
     """The row of an earlier step of the same episode or, if that is evicted, of its first live step."""
     while True:
@@ -193,7 +203,7 @@ def first_live_row(log: LogRecord, row: int) -> int:
     return first if log.tail <= first <= row else earlier_row(log, row, 0)
 
 
-@helper
+@subroutine
 def find_frames(log: LogRecord, leaf: LeafRecord, row: int, of_next: int, frames: Address) -> bool:
     """Write the addresses of the frames of a row's obs or next_obs, oldest first."""
     missing = leaf.depth
