@@ -16,7 +16,7 @@ BLOCK_BYTES = 8 << 20
 MAX_BAND_BYTES = 64 << 20
 MAX_STEP_BYTES = 256 << 20
 MAX_COLUMNS = 4096
-MAX_DEPTH = 32
+MAX_DEPTH = 16
 
 Rows = dict[KeyPath, np.ndarray]
 

@@ -13,7 +13,6 @@ from diskreplay.errors import InvalidInputError, NotEnoughDataError, NotFoundErr
 from diskreplay.formats.columns import show
 from diskreplay.formats.destination import StrPath, staged
 from diskreplay.formats.transfer import (
-    SCAN_COLUMNS,
     BufferLike,
     Progress,
     Transfer,
@@ -145,14 +144,16 @@ def _copy(
         if frame_stack or not any(stacks)
         else ["the sources' frame stacks differ: stacks are stored whole"]
     )
+    prioritized = any(buffer.has_priorities for buffer, _ in parts)
     total = sum(int(buffer.episodes.table()["length"][chosen].sum()) for buffer, chosen in parts)
     with dr.ReplayBuffer(draft, mode="x", fields=fields, frame_stack=frame_stack, allow_cuts=True) as copy:
         for buffer, chosen in parts:
+            stored = buffer.fields
             for batch in buffer.scan(order="episode", episodes=chosen):
-                values = {name: value for name, value in batch.items() if name not in SCAN_COLUMNS}
+                values = {name: value for name, value in batch.items() if name in stored}
                 if "has_next" in fields:
                     values.setdefault("has_next", np.ones(len(batch["id"]), bool))
-                priority = buffer.priorities(batch["id"]) if buffer.has_priorities else None
+                priority = buffer.priorities(batch["id"]) if prioritized else None
                 copy.extend(**values, episode_end=batch["episode_end"], priority=priority)
                 progress(len(copy), total)
         return Transfer(destination, "diskreplay", len(copy), len(copy.episodes), notes)

@@ -1,5 +1,6 @@
 """The Zarr layout of diffusion_policy and UMI: `data/<key>` and cumulative `meta/episode_ends`."""
 
+import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,7 +13,8 @@ from diskreplay.errors import FormatError, require
 from diskreplay.formats.columns import Column, Source, Table, check_contained, check_size
 from diskreplay.nested import KeyPath
 
-_MARKERS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")
+_DESCRIPTIONS = (".zarray", "zarr.json")
+_MARKERS = [f"meta/episode_ends/{name}" for name in _DESCRIPTIONS]
 _MAX_EPISODES = 1 << 27
 
 
@@ -38,9 +40,11 @@ def read_diffusion_policy(path: Path) -> Iterator[Source]:
         store = zarr.storage.LocalStore(path, read_only=True)
     else:
         store = zarr.storage.ZipStore(path, mode="r")
-    # UMI stores images as JPEG XL, which Zarr knows only once imagecodecs has registered it.
-    if any(b'"imagecodecs_' in description for description in _descriptions(path)):
-        require("imagecodecs.numcodecs", "umi").register_codecs(verbose=False)
+    for name, codecs in _codecs(path):
+        if '"pickle"' in codecs:
+            raise FormatError(f"{name} describes a pickled array, and loading that runs code")
+        if '"imagecodecs_' in codecs:  # UMI's JPEG XL, which Zarr knows only once it is registered
+            require("imagecodecs.numcodecs", "umi").register_codecs(verbose=False)
     with closing(store):
         root = zarr.open_group(store, path=roots[0], mode="r", use_consolidated=False)
         columns = _columns_of(root["data"])
@@ -48,11 +52,17 @@ def read_diffusion_policy(path: Path) -> Iterator[Source]:
         yield Source("diffusion_policy", [Table(path.name, columns)])
 
 
-def _descriptions(path: Path) -> list[bytes]:
+def _codecs(path: Path) -> Iterator[tuple[str, str]]:
+    """Each array description's name, and the codecs that it asks for as JSON."""
     if path.is_dir():
-        return [file.read_bytes() for file in path.rglob(".zarray")]
-    with zipfile.ZipFile(path) as archive:
-        return [archive.read(name) for name in archive.namelist() if name.endswith("/.zarray")]
+        files = {str(file): file.read_bytes() for name in _DESCRIPTIONS for file in path.rglob(name)}
+    else:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.rpartition("/")[2] in _DESCRIPTIONS]
+            files = {name: archive.read(name) for name in names}
+    for name, text in files.items():
+        description = json.loads(text)
+        yield name, json.dumps([description.get(key) for key in ("filters", "compressor", "codecs")])
 
 
 def _columns_of(group: Any, prefix: KeyPath = ()) -> dict[KeyPath, Column]:
@@ -65,16 +75,11 @@ def _columns_of(group: Any, prefix: KeyPath = ()) -> dict[KeyPath, Column]:
 
 
 def _column(array: Any) -> Column:
-    column = Column.of(array, array.chunks[0] if array.shape else 1)
-    if any("pickle" in type(codec).__name__.lower() for codec in (*array.filters, *array.compressors)):
-        return Column(column.shape, column.dtype, column.blocks, "is pickled, and loading it runs code")
-    return column
+    return Column.of(array, array.chunks[0] if array.shape else 1)
 
 
 def _episode_ends(cumulative: Column) -> Column:
     """The cumulative ends as a flag for each step."""
-    if cumulative.refusal:
-        raise FormatError(f"meta/episode_ends {cumulative.refusal}")
     if not 0 < cumulative.rows <= _MAX_EPISODES or cumulative.row_bytes != cumulative.dtype.itemsize:
         raise FormatError(f"meta/episode_ends has shape {cumulative.shape}, not one number for each episode")
     stored = next(cumulative.blocks(2 * _MAX_EPISODES)).ravel()

@@ -13,7 +13,6 @@ from diskreplay.formats.destination import StrPath, staged
 from diskreplay.formats.minari_write import write_minari
 from diskreplay.formats.npz import write_npz
 from diskreplay.formats.transfer import (
-    SCAN_COLUMNS,
     BufferLike,
     Progress,
     Transfer,
@@ -111,9 +110,9 @@ class _Tally:
 
 def _blocks(buffer: "ReplayBuffer", progress: Progress) -> Iterator[Rows]:
     """The stored fields and `episode_end`, episode after episode."""
-    done = 0
+    done, stored = 0, buffer.fields
     for batch in buffer.scan(order="episode"):
-        rows = flatten({name: value for name, value in batch.items() if name not in SCAN_COLUMNS})
+        rows = flatten({name: value for name, value in batch.items() if name in stored})
         yield rows | {EPISODE_END: batch["episode_end"]}
         done += len(batch["id"])
         progress(done, len(buffer))

@@ -1,6 +1,7 @@
 """`import_dataset`: other people's datasets into a new buffer."""
 
 import math
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -169,23 +170,25 @@ class _Reader:
         """Whether the array can be stored. Leaving out one that has a meaning takes the user's word."""
         key = show(self._plan[name])
         if column.refusal:
-            raise FormatError(f"{key!r} {column.refusal}: leave it out with --drop {key}")
+            raise FormatError(f"{key!r} {column.refusal}: leave it out with --drop {shlex.quote(key)}")
         needed = name[0] in MEANINGFUL or self.keys.chose(name[0])
-        if column.dtype.kind not in "biuf":
-            problem, needed = "is not numeric", needed and len(name) == 1
+        if column.dtype.kind not in "biufc" or 0 in column.shape[1:]:
+            problem, needed = "holds no numbers", needed and len(name) == 1
         elif not column.shape or column.rows not in (count, count + (name[0] == "obs")):
-            problem = f"has shape {column.shape}, not one row for each of the {count} steps"
+            problem = "is not per step"
         elif name in FLAGS and math.prod(column.shape[1:]) != 1:
-            problem = f"has shape {column.shape}, not one flag for each step"
+            problem = "is not one flag for each step"
         else:
             if name[0] == f"source_{self._plan[name][0]}":
                 self.notes[f"{key} is stored as {show(name)}, since its own name has a meaning"] = None
             return True
         if needed:
-            raise FormatError(f"{key!r} in {table.name} {problem}: leave it out with --drop {key}")
-        self.notes[
-            f"left out {key}: it {'is not numeric' if 'numeric' in problem else 'is not per step'}"
-        ] = None
+            raise FormatError(
+                f"{key!r} {problem}: it is {column.dtype} {column.shape} in {table.name}, which has "
+                f"{count} steps. To leave it out, pass --drop {shlex.quote(key)}"
+            )
+        if count:
+            self.notes[f"left out {key}: it {problem}"] = None
         return False
 
     def _check(self, table: Table, columns: dict[KeyPath, Column], count: int) -> None:

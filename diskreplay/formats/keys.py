@@ -23,7 +23,7 @@ MEANINGFUL = frozenset(_SPELLINGS)
 # Batch columns and the keywords of `extend`.
 _TAKEN = MEANINGFUL | {
     *("id", "discount", "weight", "relabeled", "mask", "is_first", "source"),
-    *("env", "step", "episode", "priority"),
+    *("env", "priority", "self"),
 }
 
 

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 BufferLike: TypeAlias = "StrPath | ReplayBuffer"
 Progress = Callable[[int, int | None], None]
 
-SCAN_COLUMNS = ("id", "env", "step", "episode", "episode_end")
-
 
 @dataclass(frozen=True)
 class Transfer:

@@ -1,0 +1,184 @@
+"""`import`, `export`, `merge` and `filter`."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import diskreplay as dr
+
+from .output import BufferPath, Json, Overwrite, examples, print_json, progress, say
+
+app = typer.Typer()
+
+NewBuffer = Annotated[Path, typer.Argument(metavar="DEST", help="The new buffer's folder.")]
+
+
+@app.command(
+    "import",
+    epilog=examples(
+        "import ~/.minari/datasets/mujoco/hopper/medium-v0 data/hopper",
+        "import antmaze-umaze-v2.hdf5 data/antmaze --boundaries timeouts",
+        "import pusht.zarr.zip data/pusht --key obs=state --drop img",
+        "import replay_buffer.pkl data/sac --allow-pickle",
+    ),
+)
+def import_(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="The dataset's file or folder.")],
+    destination: NewBuffer,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="minari, d4rl, robomimic, npz, ogbench, diffusion_policy or sb3. Default: recognised.",
+        ),
+    ] = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=KEY", help="Fill a field from a key or group of the source. Repeatable."),
+    ] = None,
+    drop: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Leave out a key or group. Repeatable.")
+    ] = None,
+    boundaries: Annotated[
+        str | None,
+        typer.Option(metavar="flags|timeouts|none", help="Which flags end an episode (D4RL and npz)."),
+    ] = None,
+    max_episode_steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The step limit, where the file has no timeouts; 0 for none."),
+    ] = None,
+    float32: Annotated[bool, typer.Option("--float32", help="Round float64 arrays to float32.")] = False,
+    frame_stack: Annotated[
+        int | None, typer.Option(metavar="N", help="Observations are stacks of N frames: store each once.")
+    ] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Load a Stable-Baselines3 pickle. This runs its code.")
+    ] = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Make a buffer from a Minari, D4RL, OGBench, npz, diffusion_policy, robomimic or SB3 dataset."""
+    keys = _key_map(key or [])
+    with progress("Importing") as report:
+        result = dr.import_dataset(
+            source,
+            destination,
+            format=format,
+            keys=keys,
+            drop=drop or (),
+            boundaries=boundaries,
+            max_episode_steps=max_episode_steps,
+            float32=float32,
+            frame_stack=frame_stack,
+            allow_pickle=allow_pickle,
+            overwrite=overwrite,
+            progress=report,
+        )
+    _report(result, f"Imported {{}} ({result.format}) into", json)
+
+
+@app.command(
+    epilog=examples(
+        "export runs/hopper hopper.hdf5",
+        "export runs/hopper hopper.npz",
+        "export runs/cartpole ~/.minari/datasets/cartpole-v0 --format minari --env CartPole-v1",
+    )
+)
+def export(
+    path: BufferPath,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="The new file or Minari folder.")],
+    format: Annotated[
+        str | None, typer.Option(metavar="minari|d4rl|npz", help="Default: by the suffix .hdf5, .h5 or .npz.")
+    ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="ENV_ID", help="The Gymnasium environment, for Minari's metadata.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Write a buffer as a Minari dataset, a D4RL HDF5 file or an npz."""
+    with progress("Exporting") as report:
+        result = dr.export_dataset(
+            path, destination, format=format, env_id=env, overwrite=overwrite, progress=report
+        )
+    _report(result, f"Exported {{}} ({result.format}) to", json)
+
+
+@app.command(epilog=examples("merge runs/seed-0 runs/seed-1 data/all", "merge runs/seed-* data/all --json"))
+def merge(
+    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Buffers with the same fields.")],
+    destination: NewBuffer,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Copy the episodes of several buffers, with their priorities, into a new one."""
+    with progress("Merging") as report:
+        result = dr.merge(sources, destination, overwrite=overwrite, progress=report)
+    _report(result, "Merged {} into", json)
+
+
+@app.command(
+    "filter",
+    epilog=examples(
+        "filter runs/hopper data/good --min-return 2000",
+        "filter runs/hopper data/recent --episodes=-100: --min-length 10",
+    ),
+)
+def filter_(
+    path: BufferPath,
+    destination: NewBuffer,
+    min_return: Annotated[float | None, typer.Option(help="Keep returns of at least this.")] = None,
+    max_return: Annotated[float | None, typer.Option(help="Keep returns of at most this.")] = None,
+    min_length: Annotated[int | None, typer.Option(help="Keep episodes of at least this many steps.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="Keep episodes of at most this many steps.")] = None,
+    episodes: Annotated[
+        str | None, typer.Option(metavar="START:STOP", help="Keep this range of episodes, as a Python slice.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Copy the episodes that meet every condition, with their priorities, into a new buffer."""
+    chosen = None if episodes is None else _slice(episodes)
+    with progress("Filtering") as report:
+        result = dr.filter_episodes(
+            path,
+            destination,
+            min_return=min_return,
+            max_return=max_return,
+            min_length=min_length,
+            max_length=max_length,
+            episodes=chosen,
+            overwrite=overwrite,
+            progress=report,
+        )
+    _report(result, "Copied {} into", json)
+
+
+def _key_map(pairs: list[str]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for pair in pairs:
+        field, _, key = (part.strip() for part in pair.partition("="))
+        if not (field and key):
+            raise typer.BadParameter(f"{pair!r} is not FIELD=KEY, such as obs=state", param_hint="--key")
+        if keys.setdefault(field, key) != key:
+            raise typer.BadParameter(f"{field!r} is given twice: use {field}/NAME=KEY", param_hint="--key")
+    return keys
+
+
+def _slice(text: str) -> slice:
+    match = re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*(?::\s*([1-9]\d*)?\s*)?", text)
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a range such as 10:20 or -100:", param_hint="--episodes")
+    return slice(*(None if bound is None else int(bound) for bound in match.groups()))
+
+
+def _report(result: Any, sentence: str, json: bool) -> None:
+    if json:
+        print_json(asdict(result))
+        return
+    say(f"{sentence.format(f'{result.steps:,} steps in {result.episodes:,} episodes')} {result.path}")
+    for note in result.notes:
+        say(f"note: {note}")
