@@ -17,6 +17,7 @@ from .errors import (
     NotFoundError,
     RateLimitError,
     ReadOnlyError,
+    ShardUnavailableError,
     StorageError,
 )
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from .inspection.report import write_report
     from .inspection.summary import summarize
     from .inspection.tally import format_number
+    from .health.findings import Problem
+    from .health.verifying import verify
     from .limiter import RateLimit
     from .sampling.hindsight import Hindsight
     from .sampling.rows import Rows
@@ -53,6 +56,8 @@ _EXPORTS = {
     ".inspection.report": ["write_report"],
     ".inspection.summary": ["summarize"],
     ".inspection.tally": ["format_number"],
+    ".health.findings": ["Problem"],
+    ".health.verifying": ["verify"],
     ".limiter": ["RateLimit"],
     ".sampling.hindsight": ["Hindsight"],
     ".sampling.rows": ["Rows"],

@@ -1,7 +1,8 @@
 """ReplayBuffer: the public face of a buffer's folder."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,6 +16,7 @@ from .sampling.assembly import as_ids
 from .sampling.episodes import Episodes, Scan
 from .sampling.hindsight import Hindsight
 from .sampling.priorities import as_priorities
+from .sampling.rows import Rows
 from .sampling.samplers import Sampler, Uniform, check_number, check_whole
 from .storage import snapshot
 from .storage.append import ACROSS_ENVS, ALONG_TIME, ONE_STEP, append
@@ -136,10 +138,20 @@ class ReplayBuffer:
 
     def can_sample(self, n: int = 1) -> bool:
         """Whether n steps, and at least `min_size`, can be drawn."""
+        return self.count_drawable() >= max(n, self._handle.options.min_size, 1)
+
+    def count_drawable(self) -> int:
         with self._handle.lock:
             batches = self._handle.ready()
             batches.store.refresh()
-            return batches.count_drawable() >= max(n, self._handle.options.min_size, 1)
+            return batches.count_drawable()
+
+    @contextmanager
+    def rows(self) -> Iterator[Rows]:
+        """The rows as the sampler sees them in `sample`, held still until the block ends."""
+        with self._handle.access() as batches:
+            batches.schema()
+            yield batches.drawable
 
     def sample(self, n: int, beta: float | None = None, *, fields: Iterable[str] | None = None) -> Batch:
         """A dict of fresh arrays with leading axis n: the fields, id, discount and perhaps weight."""

@@ -67,6 +67,10 @@ class RateLimitError(DiskReplayError, TimeoutError):
     """The rate limiter held a call back for longer than its timeout."""
 
 
+class ShardUnavailableError(DiskReplayError, ConnectionError):
+    """A shard of a buffer on Ray did not answer in time, or is gone for good."""
+
+
 class MissingExtraError(DiskReplayError, ImportError):
     """The feature needs an optional dependency."""
 

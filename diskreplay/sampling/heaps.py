@@ -17,7 +17,7 @@ from ..storage.native import (
     viewer,
     words,
 )
-from ..storage.records import BAD_TREE, Address, LogRecord, Record, record
+from ..storage.records import BAD_TREE, NO_ID, Address, LogRecord, Record, record
 from ..storage.rows import (
     as_discard,
     as_episode,
@@ -297,6 +297,18 @@ def draw(address: Address, rule_address: Address, ids: int, count: int, replace:
             log = log_of(store, out[index])
             _recompute(tree, log, row_of(log, out[index]), row_of(log, out[index]) + 1)
     return int(drawn == count)
+
+
+@kernel
+def ids_at_points(address: Address, points: int, count: int, ids: int) -> None:
+    """The ids at these points of the total mass, which are used up."""
+    tree, logs, rows = as_tree(address), local(), local()
+    for start in range(0, count, LOCAL_WORDS):
+        size = min(LOCAL_WORDS, count - start)
+        _descend(tree, data_of(points) + 8 * start, size, logs, rows)
+        for index in range(size):
+            row = words(rows)[index]
+            words(data_of(ids))[start + index] = NO_ID if row < 0 else id_of(as_log(words(logs)[index]), row)
 
 
 @kernel

@@ -78,6 +78,11 @@ class Rows:
         """The sum over all live rows, drawable or not."""
         return self._state.tree().total
 
+    @property
+    def smallest_mass(self) -> float:
+        """The smallest positive mass among live rows if the sampler's rule keeps it, or else 0."""
+        return self._state.tree().smallest
+
     def importance_weights(self, ids: np.ndarray, beta: float) -> np.ndarray:
         """(smallest mass / mass) ** beta, with the buffer's smallest if the tree keeps it, or else the batch's."""
         tree, weights = self._state.tree(), np.empty(len(ids), np.float32)
@@ -92,6 +97,14 @@ class Rows:
         """The ids at these offsets from the oldest row, writer after writer. Out of range gives -1."""
         ids = as_ids(offsets).copy()
         eligibility.ids_at(self._store.address, id(ids), ids.size)
+        return ids
+
+    def at_mass(self, points: Any) -> np.ndarray:
+        """The ids at these points from 0 to `total_mass`, drawable or not. Where there is no row, -1."""
+        tree, points = self._state.tree(), np.array(points, np.float64, order="C")
+        ids = np.full(points.shape, -1, _INT64)
+        if tree.total > 0:
+            heaps.ids_at_points(tree.address, id(points), points.size, id(ids))
         return ids
 
     def drawable(self, ids: Any) -> np.ndarray:
