@@ -7,6 +7,7 @@ followed by an index that never changes.
 import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -68,6 +69,9 @@ class ArraySpec:
         """Make an open file a shard, sparse where it has no rows yet."""
         files.write_at(descriptor, self.index, self.data_bytes)
 
+    def has_index(self, descriptor: int) -> bool:
+        return os.pread(descriptor, len(self.index), self.data_bytes) == self.index
+
     def check_size(self, descriptor: int, path: Path) -> None:
         size = os.fstat(descriptor).st_size
         if size != self.file_bytes:
@@ -122,4 +126,7 @@ def describe_group(folder: Path) -> None:
 
 def _describe(folder: Path, metadata: bytes) -> None:
     folder.mkdir(exist_ok=True)
+    with suppress(DamagedError):
+        if files.read_document(folder / METADATA) == metadata:
+            return  # a crash during a rewrite would lose it
     files.write_new(folder / METADATA, metadata)

@@ -162,7 +162,7 @@ class Column:
     def restore_index(self, shard: int) -> None:
         """Write a shard's index again if a power cut lost it."""
         with files.opened(self.path(shard), os.O_RDWR) as descriptor:
-            if os.pread(descriptor, len(self.spec.index), self.spec.data_bytes) != self.spec.index:
+            if not self.spec.has_index(descriptor):
                 self.spec.format(descriptor)
 
     def has_shards_below(self, row: int) -> bool:

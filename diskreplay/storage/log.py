@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import DamagedError
 from . import files, ledger
+from .arrays import ArraySpec
 from .checksum import checksum_errors
 from .column import Access, Column, Mapping, map_shard
 from .manifest import Manifest
@@ -61,9 +62,15 @@ class Log:
     def __init__(
         self, root: Path, manifest: Manifest, index: int, store: StoreRecord, access: Access
     ) -> None:
-        self.index = index
         self.folder = manifest.log_folder(root, index)
-        self._cursor_mapping = map_shard(cursor_path(self.folder), CURSOR_SPEC, access)
+        self._attach(manifest, index, store, map_shard(cursor_path(self.folder), CURSOR_SPEC, access))
+        self.has_writer = access is Access.READ and writer_lock(self.folder).is_taken()
+        self.state = read_state(self.folder)
+        self.set_breaks(self.state.breaks)
+        self.bind(manifest)
+
+    def _attach(self, manifest: Manifest, index: int, store: StoreRecord, cursor: Mapping) -> None:
+        self.index, self._cursor_mapping = index, cursor
         self.cursor = self._cursor_mapping.words(CURSOR_ROW)
         self._incoming = Counts()
         self.record = LogRecord(
@@ -76,11 +83,10 @@ class Log:
             sequence=-1,
         )
         self.address = self.record.address
-        self.has_writer = access is Access.READ and writer_lock(self.folder).is_taken()
-        self.state = read_state(self.folder)
-        self.set_breaks(self.state.breaks)
         self.columns: dict[str, Column] = {}
-        self.bind(manifest)
+
+    def _new_column(self, name: str, spec: ArraySpec, sparse_reads: bool) -> Column:
+        return Column(files.subfolder(self.folder, name), spec, sparse_reads=sparse_reads)
 
     def bind(self, manifest: Manifest) -> None:
         """Set up the columns, once the first write has fixed the fields."""
@@ -95,11 +101,7 @@ class Log:
         # Narrow columns that surely fit in memory are best read in large pieces; all else page by page.
         narrow_fits = narrow_bytes * (self.state.counts.head - self.state.counts.tail) < _MEMORY_BYTES // 4
         columns = {
-            name: Column(
-                files.subfolder(self.folder, name),
-                spec,
-                sparse_reads=spec.row_bytes > _NARROW_ROW_BYTES or not narrow_fits,
-            )
+            name: self._new_column(name, spec, spec.row_bytes > _NARROW_ROW_BYTES or not narrow_fits)
             for name, spec in specs.items()
         }
         leaves, record = manifest.schema.leaves, self.record

@@ -130,16 +130,22 @@ def read_state(log_folder: Path) -> State:
     raise errors[0]
 
 
-def write_state(log_folder: Path, state: State) -> None:
+def encode_state(state: State) -> bytes:
+    """Padded to whole pages, so that a later state usually needs no new space."""
     counts = {name: getattr(state.counts, name) for name in COUNT_NAMES}
     content = json.dumps(files.seal(vars(state) | {"counts": counts})).encode()
+    return content.ljust(-(-len(content) // 4096) * 4096)
+
+
+def write_state(log_folder: Path, state: State) -> None:
+    content = encode_state(state)
     paths = [cursor_folder(log_folder) / name for name in COPIES]
     for path in sorted(paths, key=_copy_serial):  # never risk the only good or the newest copy
         is_new = not os.path.lexists(path)
         if not is_new:
             files.unshare(path)
         with files.opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
-            size = max(os.fstat(descriptor).st_size, -(-len(content) // 4096) * 4096)
+            size = os.fstat(descriptor).st_size
             files.write_at(descriptor, content.ljust(min(size, files.MAX_DOCUMENT_BYTES)))
         files.sync_file(path)
         if is_new:
@@ -177,15 +183,17 @@ def read_cursor(log_folder: Path) -> tuple[Counts | None, Tally]:
     return None, tally
 
 
-def create_log(log_folder: Path, state: State, counts: Counts | None = None) -> None:
-    """Write a log's cursor and state. `counts` may reach past the state, as after a kill."""
-    counts = counts or state.counts
+def cursor_rows(state: State, counts: Counts) -> bytes:
     words = [getattr(counts, name) for name in COUNT_NAMES]
     rows = np.zeros((3, CURSOR_ROW), np.int64)
     rows[0, [CURSOR_TAIL, CURSOR_HEAD, CURSOR_KEY_FLOOR]] = counts.tail, counts.head, counts.key_floor
     rows[1:, : COUNT_WORDS + 1] = [*words, slot_check(words)]
-    tally = Tally(state.sampled, state.stale_updates, state.max_priority)
+    return rows.tobytes() + bytes(Tally(state.sampled, state.stale_updates, state.max_priority))
+
+
+def create_log(log_folder: Path, state: State, counts: Counts | None = None) -> None:
+    """Write a log's cursor and state. `counts` may reach past the state, as after a kill."""
     describe_group(log_folder)
     CURSOR_SPEC.describe(cursor_folder(log_folder))
-    CURSOR_SPEC.write_shard(cursor_path(log_folder), rows.tobytes() + bytes(tally))
+    CURSOR_SPEC.write_shard(cursor_path(log_folder), cursor_rows(state, counts or state.counts))
     write_state(log_folder, state)

@@ -37,9 +37,9 @@ class Companion:
 class Store:
     """Not thread-safe: the buffer's lock guards it."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, settings: manifest.Manifest | None = None) -> None:
         self.root = root
-        self.manifest = manifest.read(root)
+        self.manifest = settings or manifest.read(root)
         self.logs: list[Log] = []
         self.companion = Companion()
         self.closed = False

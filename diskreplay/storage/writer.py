@@ -100,10 +100,11 @@ class LogWriter:
 
     def retire(self) -> None:
         self._alive.release()
-        self._new_session()
+        self._new_session(held=False)
 
-    def _new_session(self) -> None:
-        self.log.cursor[CURSOR_SESSION] = int.from_bytes(os.urandom(7))
+    def _new_session(self, *, held: bool = True) -> None:
+        """An odd session outlives a crash, and tells `verify` that a torn state is no damage."""
+        self.log.cursor[CURSOR_SESSION] = int.from_bytes(os.urandom(7)) << 1 | held
 
     def reserve(self, wanted: dict[str, int], *, ahead: bool) -> None:
         """Reserve disk space up to these values of the log's rooms."""

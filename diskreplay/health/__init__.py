@@ -1,0 +1,1 @@
+"""Finding damage in a buffer, and repairing it."""

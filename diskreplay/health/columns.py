@@ -1,0 +1,70 @@
+"""A column that maps whatever is left of its shards."""
+
+import ctypes
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import DamagedError
+from ..storage import files
+from ..storage.arrays import ArraySpec
+from ..storage.column import Access, Column, Mapping, map_shard
+from .findings import Findings, Remedy
+
+
+def read_remains(findings: Findings, path: Path, target: memoryview, offset: int = 0) -> None:
+    """Read as much of a file as there is, which may be nothing."""
+    with suppress(DamagedError, OSError), files.opened(findings.reach(path)) as descriptor:
+        os.preadv(descriptor, [target], offset)
+
+
+class SalvagedColumn(Column):
+    """In place of a damaged shard it has a copy in memory, with zeros for what is missing."""
+
+    def __init__(self, folder: Path, spec: ArraySpec, findings: Findings) -> None:
+        super().__init__(folder, spec)
+        self.findings = findings
+        self.damaged: set[int] = set()
+        self.absent: set[int] = set()  # nothing at all is left of these
+        self._shared: set[int] = set()
+
+    def salvage(self, start: int, stop: int, access: Access) -> None:
+        for shard in self.spec.shards(start, stop):
+            path, mapping = self.path(shard), None
+            with self.findings.checking(path):
+                self.findings.check_shard(path, self.spec)
+                mapping = map_shard(path, self.spec, access)
+            if mapping is None:
+                mapping = Mapping(path, self.spec.data_bytes, Access.PRIVATE)
+                self.damaged.add(shard)
+                if not os.path.lexists(path):
+                    self.absent.add(shard)
+                read_remains(self.findings, path, _bytes_of(mapping))
+            elif access is Access.READ:
+                self._shared.add(shard)
+            self._install(shard, mapping, False)
+            mapping.advise(mmap.MADV_SEQUENTIAL)
+
+    def cover_present(self, start: int, stop: int, access: Access) -> int:
+        try:
+            self.findings.reach(self.path(0))
+        except DamagedError:
+            return start
+        return super().cover_present(start, stop, access)
+
+    def let_go(self, start: int, stop: int) -> None:
+        """Keep memory flat: drop the pages of the shards that end among these rows. They stay readable."""
+        for shard in self._shared.intersection(range(start >> self.spec.shift, stop >> self.spec.shift)):
+            self._shards[shard].advise(mmap.MADV_DONTNEED)
+
+    def remedy(self, shard: int, stop: int, action: str) -> Remedy:
+        """Write a shard's rows below `stop` as they are in memory."""
+        size = (stop - (shard << self.spec.shift)) * self.spec.row_bytes
+        return Remedy(
+            action, lambda path: self.spec.write_shard(path, bytes(_bytes_of(self._shards[shard])[:size]))
+        )
+
+
+def _bytes_of(mapping: Mapping) -> memoryview:
+    return memoryview((ctypes.c_uint8 * mapping.size).from_address(mapping.address)).cast("B")

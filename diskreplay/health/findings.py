@@ -1,0 +1,101 @@
+"""What an inspection finds: each damaged file, and how it can be mended."""
+
+import errno
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import DamagedError
+from ..storage import files
+from ..storage.arrays import METADATA, ArraySpec, array_metadata, group_metadata
+
+_OPTIONAL_KEYS = ("attributes", "storage_transformers", "dimension_names")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A file that is missing, or does not hold what was written to it."""
+
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """How to mend a file: `write` makes a sound one at the path that it is given, or else the file goes."""
+
+    action: str
+    write: Callable[[Path], None] | None = None
+
+
+REMOVE = Remedy("remove it")
+
+
+def rewriting(content: bytes, action: str = "write it again") -> Remedy:
+    return Remedy(action, lambda path: files.write_new(path, content))
+
+
+class Findings:
+    """The damage in one buffer or checkpoint. Only the first reason for each file is kept."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.reasons: dict[Path, str] = {}
+        self.remedies: dict[Path, Remedy] = {}
+
+    def add(self, path: Path, reason: str, remedy: Remedy | None = None) -> None:
+        self.reasons.setdefault(path, reason)
+        if remedy:
+            self.remedies[path] = remedy
+
+    def reach(self, path: Path) -> Path:
+        """The path, unless a folder on the way to it leads elsewhere."""
+        if path.parent != self.root:
+            files.subfolder(self.root, path.parent.relative_to(self.root).as_posix())
+        return path
+
+    @contextmanager
+    def checking(self, path: Path, remedy: Remedy | None = None) -> Iterator[None]:
+        """Note damage instead of raising it. A refusal, such as a missing permission, is no damage."""
+        try:
+            yield
+        except DamagedError as error:
+            if error.path == path:
+                self.add(path, error.reason, remedy)
+            else:
+                self.add(Path(str(error.path)), error.reason, REMOVE)
+                self.add(path, "it is missing", remedy)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            self.add(path, f"it cannot be read ({error.strerror})", remedy)
+
+    def check_lock(self, path: Path) -> bool:
+        """Whether someone holds the lock."""
+        with self.checking(path, REMOVE):
+            return files.FileLock(self.reach(path)).is_taken()
+        return False
+
+    def check_metadata(self, folder: Path, spec: ArraySpec | None = None) -> None:
+        """Check that Zarr is told the truth about an array or, without a spec, a group."""
+        path, expected = folder / METADATA, array_metadata(spec) if spec else group_metadata({})
+        with self.checking(path, rewriting(expected)), files.parsing(path):
+            if _essentials(files.read_json(self.reach(path))) != _essentials(json.loads(expected)):
+                raise DamagedError(path, "it does not describe what is stored")
+
+    def check_shard(self, path: Path, spec: ArraySpec) -> None:
+        """Raise unless the file has a shard's size and index."""
+        with files.opened(self.reach(path)) as descriptor:
+            spec.check_size(descriptor, path)
+            if not spec.has_index(descriptor):
+                raise DamagedError(path, "its index of chunks is wrong")
+
+    def problems(self) -> list[Problem]:
+        return [Problem(str(path), reason) for path, reason in self.reasons.items()]
+
+
+def _essentials(document: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in document.items() if key not in _OPTIONAL_KEYS}

@@ -1,0 +1,235 @@
+"""One writer's log, read in spite of damage, with a verdict on every row."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..storage.arrays import ArraySpec
+from ..storage.checksum import array_multiplier, checksum_errors
+from ..storage.column import Access, Mapping
+from ..storage.log import DERIVED, Log, extent, room_of
+from ..storage.manifest import Manifest
+from ..storage.records import DISCARDED, Counts, StoreRecord
+from ..storage.schema import FLAGS
+from ..storage.state import COPIES, CURSOR, CURSOR_SPEC, State
+from . import structure
+from .accounts import check_accounts
+from .columns import SalvagedColumn
+from .findings import Findings
+from .structure import EVERYTHING, FRAME, KEYFRAME, LINK, STAMP, VALUE
+
+_PIECE_ROWS = 1 << 18
+_PIECE_BYTES = 64 << 20
+
+
+class InspectedLog(Log):
+    """Loading it checks it. No file is changed."""
+
+    columns: dict[str, SalvagedColumn]  # type: ignore[assignment]
+
+    def __init__(self, findings: Findings, manifest: Manifest, index: int, store: StoreRecord) -> None:
+        self.findings, self._manifest = findings, manifest
+        self.folder = findings.root / manifest.data / f"log-{index}"
+        self.accounts = accounts = check_accounts(findings, self.folder, manifest.arrays(index))
+        self._attach(manifest, index, store, Mapping(self.folder, CURSOR_SPEC.data_bytes, Access.PRIVATE))
+        self.has_writer = accounts.has_writer
+        self.state = accounts.state or State()
+        self.set_breaks(self.state.breaks)
+        # Whether the damage is beyond mending file by file.
+        self.needs_rewrite = accounts.state is None
+        if self.state.described:
+            for name, spec in manifest.arrays(index).items():
+                findings.check_metadata(self.folder / name, spec)
+            for group in {name.partition("/")[0] for name in manifest.arrays(index) if "/" in name}:
+                findings.check_metadata(self.folder / group)
+        if self.has_writer:
+            self.inspect(self.latest_counts(), live=True)
+        else:
+            self.inspect(self.state.counts, recover=True)
+
+    def _new_column(self, name: str, spec: ArraySpec, sparse_reads: bool) -> SalvagedColumn:
+        return SalvagedColumn(self.folder / name, spec, self.findings)
+
+    def latest_counts(self) -> Counts:
+        """What the writer last published, which after a power cut may be more than reached the disk."""
+        published, state = self.accounts.published, self.state
+        return (
+            published
+            if published and not state.clean and published.head >= state.counts.head
+            else state.counts
+        )
+
+    def inspect(self, counts: Counts, *, live: bool = False, recover: bool = False) -> None:
+        """Map and check these rows or, with `recover`, all that opening the log would find."""
+        self.bind(self._manifest)
+        self._set_counts(counts)
+        self.record.following = live
+        for name, column in self.columns.items():
+            column.salvage(*extent(name, counts), Access.PRIVATE if name in DERIVED else Access.READ)
+        if recover:
+            if self.accounts.published is None:
+                self.state = replace(self.state, clean=True)  # there is no cursor to replay up to
+            self.recover(Access.PRIVATE)
+        record = self.record
+        self.harm = np.zeros(
+            record.head - record.floor, np.uint8
+        )  # its pages cost nothing while they are zero
+        self.audit = structure.Audit(
+            self.address,
+            self.harm.ctypes.data,
+            keyframes=record.keyframes,
+            episodes=record.episodes if record.floor == record.head else 0,
+        )
+        if self.columns:
+            self._check_rows()
+            self._check_discards()
+            if not self.needs_rewrite:
+                self._check_structure()
+            self._prescribe()
+
+    def pieces(self, start: int) -> Iterator[tuple[int, int]]:
+        """The rows from `start` on, in ranges that each lie in one shard of the links."""
+        by_row = [column for name, column in self.columns.items() if room_of(name) == "row_room"]
+        fitting = _PIECE_BYTES // sum(column.spec.row_bytes for column in by_row)
+        size = min(_PIECE_ROWS, 1 << fitting.bit_length(), 1 << self.columns["links"].spec.shift)
+        keyframe = self.record.key_floor
+        while start < self.record.head:
+            stop = min((start | (size - 1)) + 1, self.record.head)
+            yield start, stop
+            reached = min(
+                self.keyframes_of(self.columns["links"].read(stop - 1, stop))[0], self.record.keyframes
+            )
+            for name, column in self.columns.items():
+                column.let_go(*(keyframe, reached) if room_of(name) == "key_room" else (start, stop))
+            start, keyframe = stop, reached
+
+    def keyframes_of(self, links: np.ndarray) -> np.ndarray:
+        return _widen(links[:, 5], self.record.key_floor)
+
+    def episodes_of(self, links: np.ndarray) -> np.ndarray:
+        return _widen(links[:, 4], self.record.episode_floor)
+
+    def _checked_arrays(self) -> Iterator[tuple[int, str, int]]:
+        """Each array's number in the checksum, its name, and what of a row it holds."""
+        assert self._manifest.schema
+        yield 0, "links", EVERYTHING
+        yield 1, "stamps", STAMP
+        for number, leaf in enumerate(self._manifest.schema.leaves):
+            # Batches take the flags from the links.
+            yield (
+                2 + 2 * number,
+                f"fields/{leaf.name}",
+                FRAME if leaf.shared else VALUE * (leaf.path[0] not in FLAGS),
+            )
+            if leaf.shared:
+                yield 3 + 2 * number, f"keyframes/{leaf.name}", KEYFRAME
+
+    def _check_rows(self) -> None:
+        record, links = self.record, self.columns["links"]
+        for start, stop in self.pieces(record.floor):
+            if start >> links.spec.shift in links.absent:
+                self.harm[start - record.floor : stop - record.floor] = EVERYTHING
+                self.needs_rewrite = True
+                continue
+            errors = np.empty(stop - start, np.int64)
+            if checksum_errors(self.address, start, stop, record.keyframes, id(errors)) < stop:
+                self.needs_rewrite = True
+                self._blame(start, errors)
+
+    def _blame(self, start: int, errors: np.ndarray) -> None:
+        """Name the array that explains each row's wrong checksum."""
+        rows = start + np.flatnonzero(errors)
+        keyframes = self.keyframes_of(self.columns["links"].read(start, start + len(errors)))[rows - start]
+        errors, unexplained = errors[rows - start], np.ones(len(rows), bool)
+        in_damaged_shard = np.zeros(len(rows), bool)
+        for number, name, harm in self._checked_arrays():
+            column, entries = self.columns[name], keyframes if harm == KEYFRAME else rows
+            inverse = np.uint64(pow(array_multiplier(number), -1, 1 << 64))
+            explained = unexplained & (
+                np.abs((errors.view(np.uint64) * inverse).view(np.int64) >> 1) < 1 << 31
+            )
+            unexplained &= ~explained
+            self.harm[rows[explained] - self.record.floor] = harm
+            known = np.isin(entries >> column.spec.shift, list(column.damaged))
+            in_damaged_shard |= known
+            self._report_rows(column, entries[explained], rows[explained], "its checksum does not match")
+        self.harm[rows[unexplained] - self.record.floor] = EVERYTHING
+        rows = rows[unexplained & ~in_damaged_shard]
+        self._report_rows(
+            self.columns["links"], rows, rows, "its checksum does not match (or several arrays are damaged)"
+        )
+
+    def _report_rows(
+        self, column: SalvagedColumn, entries: np.ndarray, rows: np.ndarray, reason: str
+    ) -> None:
+        for shard, position in zip(*np.unique(entries >> column.spec.shift, return_index=True), strict=True):
+            self.findings.add(column.path(shard), f"{reason}, first at row {rows[position]}")
+
+    def _check_discards(self) -> None:
+        record, events = self.record, self.columns["discards"]
+        episodes, is_whole = [], True
+        for number in range(record.discard_floor, record.discards):
+            if number >> events.spec.shift not in events.absent and structure.is_sound_discard(
+                self.address, number
+            ):
+                episodes.append(events.read(number, number + 1)[0, 0])
+            else:
+                self.findings.add(
+                    events.path_of_row(number), f"the checksum of entry {number} does not match"
+                )
+                self.needs_rewrite, is_whole = True, False
+        if not is_whole:  # the table of episodes has a second record of them
+            states = self.columns["episodes"].read(record.episode_floor, record.episodes)[:, 1]
+            episodes.extend(record.episode_floor + np.flatnonzero(states & DISCARDED))
+        self.discarded = np.unique(np.array(episodes, np.int64))
+        self.audit.discarded, self.audit.discarded_count = self.discarded.ctypes.data, len(self.discarded)
+
+    def _check_structure(self) -> None:
+        audit, record = self.audit, self.record
+        entries = {"links": "bad_link", "forward": "bad_forward", "episodes": "bad_episode"}
+        wrong: dict[str, list[int]] = {name: [] for name in entries}
+        for start, stop in self.pieces(record.floor):
+            audit.bad_link = audit.bad_forward = audit.bad_episode = -1
+            structure.audit_rows(audit.address, start, stop)
+            for name, field in entries.items():
+                if getattr(audit, field) >= 0:
+                    wrong[name].append(getattr(audit, field))
+        self.needs_rewrite = bool(wrong["links"])
+        for name in ("links",) if wrong["links"] else DERIVED:
+            column = self.columns[name]
+            for entry in wrong[name]:
+                column.damaged.add(entry >> column.spec.shift)
+                self.findings.add(
+                    column.path_of_row(entry), f"its entry {entry} disagrees with the other links"
+                )
+        if not (self.has_writer or self.needs_rewrite or any(self.columns[name].damaged for name in DERIVED)):
+            self._check_counts()
+
+    def _check_counts(self) -> None:
+        for name in structure.RECOUNTED:
+            stated, found = getattr(self.record, name), getattr(self.audit, name)
+            # The last episodes to start may be evicted while an older one runs on.
+            if stated < found or (stated > found and name != "episodes"):
+                self.needs_rewrite = True
+                for copy in COPIES:
+                    self.findings.add(
+                        self.folder / CURSOR / copy, f"it has {name} {stated}, but the rows have {found}"
+                    )
+
+    def _prescribe(self) -> None:
+        """With every row intact, a shard can be written again from what is in memory."""
+        if self.needs_rewrite:
+            return
+        for name, column in self.columns.items():
+            stop = extent(name, self.record)[1]
+            action = "rebuild it from the links" if name in DERIVED else "write it again, with all its rows"
+            for shard in column.damaged:
+                self.findings.remedies[column.path(shard)] = column.remedy(shard, stop, action)
+
+    def has_lost_link(self, start: int, stop: int) -> np.ndarray:
+        return self.harm[start - self.record.floor : stop - self.record.floor] & LINK != 0
+
+
+def _widen(low_bits: np.ndarray, floor: int) -> np.ndarray:
+    return floor + ((low_bits.astype(np.int64) - floor) & 0xFFFFFFFF)

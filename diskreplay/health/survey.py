@@ -1,0 +1,66 @@
+"""One pass over everything in a buffer's folder, but for its checkpoints."""
+
+import os
+
+from ..errors import DamagedError
+from ..storage import files, manifest
+from ..storage.arrays import METADATA
+from ..storage.manifest import BACKUP, CONTROL, CONTROL_SPEC, Manifest
+from ..storage.store import Store
+from .accounts import read_session
+from .findings import Findings, Remedy, rewriting
+from .logs import InspectedLog
+from .sidecars import Sidecars
+
+
+def _read_manifest(findings: Findings, name: str) -> Manifest | None:
+    path = findings.root / name
+    with findings.checking(path):
+        document = files.read_json(findings.reach(path))
+        with files.parsing(path):  # first, so that a damaged version does not pass for a newer format
+            files.unseal(document["attributes"]["diskreplay"], path)
+            if (document["zarr_format"], document["node_type"]) != (3, "group"):
+                raise DamagedError(path, "it does not describe a Zarr group")
+        return manifest.read(findings.root, name)
+    return None
+
+
+def check_manifests(findings: Findings) -> Manifest | None:
+    """The manifest or, if that is damaged, its backup."""
+    root, backup_name = findings.root, f"{CONTROL}/{BACKUP}"
+    settings = _read_manifest(findings, METADATA)
+    # A kill while the buffer is created may leave none, and any other kill an older one.
+    is_new = settings and settings.schema is None and not os.path.lexists(root / backup_name)
+    backup = None if is_new else _read_manifest(findings, backup_name)
+    if sound := settings or backup:
+        for path in {root / METADATA, root / backup_name} & set(findings.reasons):
+            findings.remedies[path] = rewriting(sound.encode(), "restore it from its twin")
+    return sound
+
+
+class Survey(Store):
+    """A view of the logs that damage does not stop. What is wrong goes to `findings`."""
+
+    logs: list[InspectedLog]  # type: ignore[assignment]
+
+    def __init__(self, findings: Findings, settings: Manifest) -> None:
+        super().__init__(findings.root, settings)
+        self.findings, control = findings, findings.root / CONTROL
+        findings.check_lock(control / "lock")
+        findings.check_metadata(control, CONTROL_SPEC)
+        revision = control / CONTROL_SPEC.shard_name(0)
+        remedy = Remedy("write it again", lambda path: CONTROL_SPEC.write_shard(path, os.urandom(8)))
+        with findings.checking(revision, remedy):
+            findings.check_shard(revision, CONTROL_SPEC)
+        findings.check_metadata(self.root / settings.data)
+        self._install(
+            [InspectedLog(findings, settings, index, self.record) for index in range(len(settings.writers))]
+        )
+        self.sidecars = Sidecars(findings, self, self.logs) if settings.schema else None
+
+    def may_have_changed(self) -> bool:
+        """Whether a writer was at work meanwhile, and so may be the cause of what was found."""
+        return any(
+            log.has_writer or log.accounts.session != read_session(self.findings, log.folder)
+            for log in self.logs
+        )
