@@ -59,7 +59,8 @@ def info(path: BufferPath, json: Json = False) -> None:
 
 
 def _describe_writers(about: dict[str, Any]) -> str:
-    writers = about["writers"]
+    # The unnamed writer is listed whether or not it ever wrote.
+    writers = [each for each in about["writers"] if each["name"] or each["live"] or each["length"]]
     if len(writers) > 1:
         return f"{sum(writer['live'] for writer in writers)} of {len(writers)} live"
     return "live" if about["writer_live"] else "none live"

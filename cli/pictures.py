@@ -21,6 +21,8 @@ def report(
     json: Json = False,
 ) -> None:
     """Write one HTML page of charts and filmstrips."""
+    if destination.suffix.lower() not in (".html", ".htm"):  # or --overwrite could replace a second buffer
+        raise typer.BadParameter(f"{destination} must end in .html")
     with dr.ReplayBuffer(path, mode="r") as buffer, progress("Reading") as advance:
         dr.write_report(buffer, destination, alpha=alpha, overwrite=overwrite, progress=advance)
     if json:

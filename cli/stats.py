@@ -75,7 +75,7 @@ def _print_notes(episodes: dict[str, Any], priorities: dict[str, Any] | None) ->
         say(f"Return over time, between {dr.format_number(low)} and {dr.format_number(high)}:")
         say("".join(BLOCKS[1 + round(height * (len(BLOCKS) - 2))] for height in heights))
     if left_out := episodes["count"] - episodes["complete"]:
-        say(f"Returns and lengths leave out {counted(left_out, 'open or partly evicted episode')}.")
+        say(f"Returns and lengths leave out {counted(left_out, 'unfinished or partly evicted episode')}.")
     if priorities and priorities["count"]:
         size = priorities["effective_sample_size"]
         share = f"{size / priorities['count']:.1%} of the steps"

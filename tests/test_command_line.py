@@ -137,6 +137,7 @@ def test_an_empty_buffer_says_so():
         ("show run --id 123456", "123456"),
         ("show run --id 1 --step 1", "--id"),
         ("render run 3", "--episode"),
+        ("report run other", ".html"),
         ("report run run/page.html", "overlaps"),
         ("restore run nothing", "nothing"),
         ("fork run other --checkpoint nothing", "nothing"),

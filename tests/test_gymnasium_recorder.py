@@ -296,13 +296,12 @@ def test_atari_frames_come_back_bit_for_bit_and_are_on_disk_once(tmp_path, make,
     assert np.array_equal(rows["obs"], [obs for obs, _ in seen])
     assert np.array_equal(rows["next_obs"], [next_obs for _, next_obs in seen])
 
-    # Pong's frames have no zero byte, and files are reserved ahead as zeros: count what was written.
-    frame = rows["next_obs"][0, -1]
-    assert frame.all()
+    # Files are reserved ahead as zeros, which Pong's frames hardly hold: count the other bytes.
+    frame_bytes = np.count_nonzero(rows["next_obs"][:, -1]) / len(seen)
     written = sum(
         np.count_nonzero(np.fromfile(file, np.uint8)) for file in tmp_path.rglob("*") if file.is_file()
     )
-    assert len(seen) <= written / frame.size <= 1.05 * (len(seen) + 4 * episodes)
+    assert len(seen) <= written / frame_bytes <= 1.05 * (len(seen) + 4 * episodes)
 
 
 def test_the_mode_of_one_ale_environment_is_not_taken_from_another(buffer):

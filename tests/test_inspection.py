@@ -101,7 +101,7 @@ def test_returns_count_only_complete_episodes(tmp_path):
     with dr.ReplayBuffer(tmp_path / "buffer", capacity=9) as buffer:
         add_episode(buffer, [100, 100, 100])
         add_episode(buffer, [1, 2], "truncated", env=1)
-        add_episode(buffer, [4], "cut", env=2)
+        add_episode(buffer, [4], "cut")
         add_episode(buffer, [2, 3, 3])
         add_episode(buffer, [50], "open")
         table, episodes = dr.episode_table(buffer), dr.summarize(buffer)["episodes"]
@@ -111,6 +111,13 @@ def test_returns_count_only_complete_episodes(tmp_path):
     assert episodes["endings"] == {"terminated": 2, "truncated": 1, "cut": 1, "open": 1}
     assert (episodes["complete"], episodes["return"]["mean"], episodes["length"]["max"]) == (3, 5, 3)
     assert [(point["steps"], point["mean"]) for point in episodes["timeline"]] == [(2, 3), (3, 4), (6, 8)]
+
+
+@pytest.mark.parametrize(("ending", "complete"), [("terminated", 1), ("cut", 2)])
+def test_the_episode_that_a_run_stopped_in_is_incomplete_where_flags_end_the_rest(buffer, ending, complete):
+    add_episode(buffer, [1, 1, 1], ending)
+    add_episode(buffer, [1], "cut")
+    assert dr.summarize(buffer)["episodes"]["complete"] == complete
 
 
 def test_stored_fields_named_episode_and_step_do_not_mix_up_the_returns(buffer):
@@ -124,9 +131,9 @@ def test_stored_fields_named_episode_and_step_do_not_mix_up_the_returns(buffer):
 def test_interleaved_environments_keep_their_own_returns(buffer):
     for step in range(4):
         states = np.array([step, step], np.float32)
-        buffer.add_batch(obs=states, next_obs=states + 1, reward=[1.0, 10.0], terminated=[step == 3] * 2)
+        buffer.add_batch(obs=states, next_obs=states + 1, reward=[0.125, 10.0], terminated=[step == 3] * 2)
     table = dr.episode_table(buffer)
-    assert dict(zip(table["env"], table["return"], strict=True)) == {0: 4, 1: 40}
+    assert dict(zip(table["env"], table["return"], strict=True)) == {0: 0.5, 1: 40}
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,9 @@ class Scale:
     def percent(self, values: Any) -> Any:
         return 100 * (values - self.low) / (self.high - self.low)
 
-    def ticks(self) -> list[Tick]:
+    def ticks(self, smallest_step: float = 0) -> list[Tick]:
         """About five round values."""
-        rough = (self.high - self.low) / 6
+        rough = max((self.high - self.low) / 6, smallest_step)
         if not 0 < rough < math.inf:
             return []
         decade = 10.0 ** math.floor(math.log10(rough))
@@ -55,7 +55,7 @@ def line_chart(x: np.ndarray, lines: np.ndarray, band: np.ndarray | None = None)
     return {
         "lines": [points(x, line) for line in lines],
         "band": None if band is None else f"{points(x, band[0])} {points(x[::-1], band[1, ::-1])}",
-        "x_ticks": across.ticks(),
+        "x_ticks": across.ticks(smallest_step=1),
         "y_ticks": [(round(100 - place, 2), label) for place, label in up.ticks()],
     }
 

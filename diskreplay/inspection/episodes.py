@@ -29,8 +29,17 @@ def episode_table(buffer: "ReplayBuffer", *, progress: Progress | None = None) -
 
 
 def complete_episodes(table: np.ndarray) -> np.ndarray:
-    """The episodes that have ended and still have their first step: the others' returns mislead."""
-    return table[table["ended"] & (table["first_step"] == 0)]
+    """The episodes that ran from their start to their end: the others' returns mislead.
+
+    Where flags end episodes, an environment's newest one without a flag was stopped with its run.
+    """
+    complete = table["ended"] & (table["first_step"] == 0)
+    flagged = table["terminated"] | table["truncated"]
+    if flagged.any():
+        streams = table["writer"].astype(np.int64) << 32 | table["env"]
+        newest = len(table) - 1 - np.unique(streams[::-1], return_index=True)[1]
+        complete[newest] &= flagged[newest]
+    return table[complete]
 
 
 def episode_records(table: np.ndarray, writers: Sequence[str | None]) -> list[dict[str, Any]]:
@@ -52,7 +61,7 @@ class EpisodeScan:
         self._batches = buffer.scan(fields=[*fields, "reward"] if self.has_rewards else fields)
         self._episodes = self._batches.table
         self.length = int(self._episodes["length"].sum())
-        self._returns = np.full(len(self._episodes), 0 if self.has_rewards else np.nan)
+        self._returns = np.full(len(self._episodes), 0.0 if self.has_rewards else np.nan)
         self._steps_read = np.zeros(len(self._episodes), np.int64)
 
     def __iter__(self) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from .tally import Tally, tally_of
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
 
-TIMELINE_POINTS = 60
+TIMELINE_POINTS = (20, 60)  # between these, a point for every five episodes
 
 
 def summarize(
@@ -94,7 +94,7 @@ def _timeline(episodes: np.ndarray) -> list[dict[str, Any]]:
         return []
     order = np.lexsort((episodes["last_id"], episodes["time"]))
     returns, steps = episodes["return"][order], episodes["length"][order].cumsum()
-    groups = min(len(order), TIMELINE_POINTS)
+    groups = min(len(order), int(np.clip(len(order) // 5, *TIMELINE_POINTS)))
     return [
         {
             "steps": int(so_far[-1]),
