@@ -9,6 +9,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -72,15 +73,17 @@ def sb3_episode(observations: list[Any]) -> list[tuple[Any, ...]]:
 
 def sb3_rows(folder: Path, steps: int) -> Iterator[Row]:
     def random_observations(space: spaces.Space) -> list[Any]:
-        return [map_leaves(lambda leaf: leaf[None], space.sample()) for _ in range(EPISODE + 1)]
+        samples = [map_leaves(lambda leaf: leaf[None], space.sample()) for _ in range(EPISODE + 1)]
+        return list(map(OrderedDict, samples)) if space is GOALS else samples  # as DummyVecEnv gives them
 
     def play(buffer: Any, episode: list[tuple[Any, ...]]) -> None:
         for step in episode:
             buffer.add(*step)
 
-    frames = np.random.randint(256, size=(1, EPISODE + 4, 84, 84), dtype=np.uint8)
-    frames[:, :3] = 0
-    stacks = [frames[:, t : t + 4].copy() for t in range(EPISODE + 1)]
+    frames = np.random.randint(256, size=(1, 84, 84, EPISODE + 4), dtype=np.uint8)
+    frames[..., :3] = 0
+    # As VecFrameStack and then VecTransposeImage lay them out.
+    stacks = [frames[..., t : t + 4].copy().transpose(0, 3, 1, 2) for t in range(EPISODE + 1)]
     images = spaces.Box(0, 255, (4, 84, 84), np.uint8)
     env = DummyVecEnv([GoalEnv])
     cases: list[tuple[str, Any, spaces.Space, dict[str, Any], int, tuple[int, ...]]] = [

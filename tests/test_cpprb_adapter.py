@@ -383,4 +383,7 @@ def test_a_killed_program_resumes_with_its_rows_indexes_and_priorities(tmp_path)
     batch = mine.sample(100, beta=1)
     np.testing.assert_array_equal(batch["indexes"], batch["obs"][:, 0] % 8)
     np.testing.assert_array_equal(batch["weights"], np.where(batch["indexes"] == 2, 0.25, 1))
+    mine.update_priorities([2, 3], [1, 2])  # the last row before the kill, and the first after it
+    batch = mine.sample(100, beta=1)
+    np.testing.assert_array_equal(batch["weights"], np.where(batch["obs"][:, 0] == 11, 0.5, 1))
     assert dr.describe(path)["length"] == 8

@@ -42,15 +42,21 @@ def stored_observations(path):
         return buffer.get(buffer.ids())["obs"]
 
 
+def reached(achieved, desired, info):
+    return (achieved == desired).all(axis=1)
+
+
 def files(path):
     return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize(("algorithm", "n_steps"), [(DQN, 1), (PrioritizedDQN, 2)])
-def test_dqn_with_hindsight_solves_bit_flipping(path, algorithm, n_steps):
+@pytest.mark.parametrize(
+    ("algorithm", "n_steps", "endings"), [(DQN, 1, "keep"), (PrioritizedDQN, 2, reached)]
+)
+def test_dqn_with_hindsight_solves_bit_flipping(path, algorithm, n_steps, endings):
     settings = {"learning_rate": 3e-3, "gamma": 0.9, "target_update_interval": 150, "batch_size": 128}
     settings |= {"policy_kwargs": {"net_arch": [128]}, "exploration_final_eps": 0.02, "n_steps": n_steps}
-    model = make(path, algorithm, BitFlippingEnv(12), **settings).learn(4500)
+    model = make(path, algorithm, BitFlippingEnv(12), {"compute_terminated": endings}, **settings).learn(4500)
     assert np.mean(model.ep_success_buffer) > 0.8  # random flips reach the goal about once in 400 episodes
 
 

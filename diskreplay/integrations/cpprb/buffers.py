@@ -123,7 +123,8 @@ class ReplayBuffer:
     def save_transitions(self, file: Any, *, safe: bool = True) -> None:
         """Write the steps as they were added, oldest first, to an npz file of plain arrays."""
         rows = self._get(self.buffer.ids(), n_step=False)
-        np.savez_compressed(file, **{f"field.{name}": array for name, array in rows.items()})
+        arrays: dict[str, Any] = {f"field.{name}": array for name, array in rows.items()}
+        np.savez_compressed(file, **arrays)
 
     def load_transitions(self, file: Any) -> None:
         """Add the steps that `save_transitions` wrote."""

@@ -68,8 +68,10 @@ class Layout:
 
         places = {name: self._place(name) for name in self.columns}
         self._places = [(name, *place) for name, place in places.items()]
+        if nstep:  # the flag of a window's last step, where `done` would be its first step's
+            places["done"] = "terminated", None
+        self._sources = [(name, *place) for name, place in places.items()]
         self.stored_names = tuple(dict.fromkeys(field for field, _ in places.values()))
-        self.stored_names += ("terminated",) * self._done_is_n_step
         # Rounding to a float type is cpprb's behaviour too. Any other cast is left for diskreplay to check.
         self._inputs = [
             (name, dtype if dtype.kind == "f" else None, (-1, *shape))
@@ -162,11 +164,13 @@ class Layout:
         return stored
 
     def from_stored(self, batch: Batch) -> dict[str, np.ndarray]:
-        rows = {name: batch[field] if key is None else batch[field][key] for name, field, key in self._places}
+        rows = {
+            name: batch[field] if key is None else batch[field][key] for name, field, key in self._sources
+        }
         if self._reward is not None:
             rows[self._reward] = rows[self._reward][:, None]
         if self._done_is_n_step:
-            rows["done"] = batch["terminated"].astype(rows["done"].dtype)[:, None]
+            rows["done"] = rows["done"].astype(self.columns["done"].dtype)[:, None]
         return rows
 
     def _nest(self, values: Mapping[str, Any]) -> Batch:

@@ -17,7 +17,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from diskreplay import Field, FrameStack, ReplayBuffer, Uniform
 from diskreplay.errors import InvalidInputError, NotEnoughDataError
 from diskreplay.integrations.sb3.folder import Folder
-from diskreplay.integrations.sb3.stacking import detect_stack, stack_of_length
+from diskreplay.integrations.sb3.stacking import boxes, detect_stack, stack_of_length
+from diskreplay.integrations.sb3.transposed import TransposedImages
 from diskreplay.nested import Batch, map_leaves
 
 SAMPLED_FIELDS = ("obs", "action", "reward", "next_obs", "terminated")
@@ -76,10 +77,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.keep_checkpoints = keep_checkpoints
         self._folder = Folder(Path(path).expanduser().resolve())
         self._nothing_done = bytes(n_envs)
+        self._images = [
+            (key, TransposedImages()) for key, box in boxes(observation_space).items() if len(box.shape) == 3
+        ]
 
         # Values are stored in the environment's shapes; samples have Stable-Baselines3's, where these differ.
         self._dict_obs = isinstance(observation_space, spaces.Dict)
-        self._stored_obs = _obs_fields(observation_space)
+        self._stored_obs = _fields(observation_space)
         self._reshape_obs = map_leaves(lambda field: field.shape, self._stored_obs) != self.obs_shape
         self._reshape_action = action_space.shape != (self.action_dim,)
 
@@ -106,10 +110,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """Take the folder for writing, as the first `add` does, and return the buffer underneath."""
         if self._folder.writer is not None:
             return self._folder.writer
-        action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        action = _fields(self.action_space)
+        action_dtype: Any = self._maybe_cast_dtype(action.dtype)
         return self._folder.write(
             self.buffer_size * self.n_envs,
-            fields={"obs": self._stored_obs, "action": Field(self.action_space.shape, action_dtype)},
+            fields={"obs": self._stored_obs, "action": Field(action.shape, action_dtype)},
             frame_stack=self.frame_stack,
             allow_cuts=self.n_steps == 1 and self._sampling_options().get("hindsight") is None,
             **self._sampling_options(),
@@ -123,7 +128,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         gamma = {} if self.gamma is None else {"gamma": self.gamma}
         return {"sampler": self.sampler, "n_step": self.n_steps, **gamma}
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: Any,
         next_obs: Any,
@@ -138,6 +143,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             if self.frame_stack is None and self._folder.is_missing():
                 self.frame_stack = detect_stack(self.observation_space, obs, next_obs)
             buffer = self.open()
+        if self._dict_obs:
+            obs, next_obs = {**obs}, {**next_obs}  # add_batch is faster on these than on OrderedDicts
+        for key, images in self._images:
+            if key is None:
+                obs, next_obs = images.contiguous(obs, next_obs)
+            else:
+                obs[key], next_obs[key] = images.contiguous(obs[key], next_obs[key])
         terminated = truncated = done = np.asarray(done)
         if done.tobytes() != self._nothing_done:  # a tenth of the cost of done.any()
             timeouts = self.handle_timeout_termination and np.array(
@@ -212,9 +224,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 _CPU = torch.device("cpu")
 
 
-def _obs_fields(space: spaces.Space) -> Any:
+def _fields(space: Any) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _obs_fields(part) for key, part in space.items()}
+        return {key: _fields(part) for key, part in space.items()}
     return Field(space.shape, space.dtype)
 
 

@@ -17,7 +17,7 @@ from diskreplay.integrations.sb3.buffer import DiskReplayBuffer
 _ENDING_KEYS = {"terminal_observation", "episode", "TimeLimit.truncated"}
 
 
-class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[misc]
+class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
     """Takes the arguments of `HerReplayBuffer` and of `DiskReplayBuffer`, and two more.
 
     info_keys: the entries of `info` that `compute_reward` needs. `copy_info_dict=True` alone takes the

@@ -15,8 +15,8 @@ def stack_of_length(length: int, space: spaces.Space) -> FrameStack:
     """The layout that `VecFrameStack(env, length)` gives to observations of this space."""
     if length < 1:
         raise InvalidInputError(f"frame_stack must be at least 1; got {length}")
-    axes = {key: _stack_axis(box) for key, box in _boxes(space).items()}
-    axes = {key: axis for key, axis in axes.items() if _boxes(space)[key].shape[axis] % length == 0}
+    axes = {key: _stack_axis(box) for key, box in boxes(space).items()}
+    axes = {key: axis for key, axis in axes.items() if boxes(space)[key].shape[axis] % length == 0}
     if not axes:
         raise InvalidInputError(
             f"frame_stack={length} does not divide the axis on which VecFrameStack stacks {space}. "
@@ -27,7 +27,7 @@ def stack_of_length(length: int, space: spaces.Space) -> FrameStack:
 
 def detect_stack(space: spaces.Space, obs: Any, next_obs: Any) -> FrameStack | None:
     """Recognise stacked images in the first step after a reset. A wrong guess costs disk, never data."""
-    for key, box in _boxes(space).items():
+    for key, box in boxes(space).items():
         if is_image_space(box):
             pair = (obs, next_obs) if key is None else (obs[key], next_obs[key])
             length = _padded_stack_length(*pair, _stack_axis(box))
@@ -47,8 +47,8 @@ def _padded_stack_length(obs: np.ndarray, next_obs: np.ndarray, axis: int) -> in
     return None
 
 
-def _boxes(space: spaces.Space) -> dict[Any, spaces.Box]:
-    """The parts of a space that can be stacked, by key; `None` stands for the whole observation."""
+def boxes(space: spaces.Space) -> dict[Any, spaces.Box]:
+    """The parts of a space that are arrays, by key; `None` stands for the whole observation."""
     parts: dict[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
     return {key: part for key, part in parts.items() if isinstance(part, spaces.Box) and part.shape}
 
