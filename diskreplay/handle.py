@@ -109,12 +109,8 @@ class Handle:
             if mode != "r":
                 opening.create(self.root, wishes, exclusive=mode == "x")
             opening.check_wishes(self.root, manifest.read(self.root), wishes)
-            store: Store
             if mode == "r":
                 store = Store(self.root)
-                store.load()
-                store.record.random = random_state(seed)
-                check_capacity(store, wishes.capacity)
             else:
                 store = WritableStore(
                     self.root,
@@ -123,26 +119,39 @@ class Handle:
                     allow_cuts=options.allow_cuts,
                     interval=options.flush_interval,
                 )
-                store.start(wishes, seed)
             try:
-                batches = Batches(
-                    SamplingState(store), options.sampler, options.hindsight, options.n_step, options.gamma
-                )
-                if store.manifest.schema:
-                    batches.schema()
-                    batches.state.catch_up()
+                if isinstance(store, WritableStore):
+                    store.start(wishes, seed)
+                else:
+                    store.load()
+                    store.record.random = random_state(seed)
+                    check_capacity(store, wishes.capacity)
+                self.batches, self.read_only = self._batches_of(store), mode == "r"
             except BaseException:
-                store.companion = Companion()
-                store.close()
+                store.abandon()
                 raise
-            self.batches, self.read_only = batches, mode == "r"
+
+    def _batches_of(self, store: Store) -> Batches:
+        options = self.options
+        try:
+            batches = Batches(
+                SamplingState(store), options.sampler, options.hindsight, options.n_step, options.gamma
+            )
+            if store.manifest.schema:
+                batches.schema()
+                batches.state.catch_up()
+        except Exception:  # the settings were refused, which is no crash
+            store.companion = Companion()
+            store.close()
+            raise
+        return batches
 
     def ready(self) -> Batches:
         """Call with the lock held."""
         if self.closed:
             raise ClosedError(f"{self.root} is closed")
         if self.batches is None:
-            self.open("r", _NO_WISHES, None)
+            self.open("r" if self.read_only else "a", _NO_WISHES, None)
         assert self.batches is not None
         return self.batches
 
@@ -215,8 +224,13 @@ class Handle:
 
     def set_sampler(self, sampler: Sampler) -> None:
         with self.access() as batches:
-            batches.set_sampler(sampler)
-            self.options.sampler, self.appending = sampler, 0
+            self.appending = 0
+            try:
+                batches.set_sampler(sampler)
+                self.options.sampler = sampler
+            except KeyboardInterrupt:
+                batches.set_sampler(self.options.sampler)
+                raise
 
     def set_bounds(self, action: str, capacity: int | None, *, clear: bool) -> None:
         with self.access(flush=True):
@@ -257,23 +271,32 @@ class Handle:
             try:
                 with store.paused():
                     snapshot.restore(store, name)
-            finally:
-                if manifest.read(self.root).data != store.writer.log.folder.parent.name:
-                    self.appending, self.batches, self.read_only = 0, None, True
-                    store.abandon()
-                    self.open("a", _NO_WISHES, None)
+                self._let_go()
+            except BaseException:
+                if store.closed or manifest.read(self.root).data != store.writer.log.folder.parent.name:
+                    self._let_go()
+                raise
+            self.ready()
+
+    def _let_go(self) -> None:
+        """Drop the store, to open it again when next used. Repeat this if it is interrupted."""
+        self.appending = 0
+        if self.batches is not None:
+            self.batches.store.abandon()
+            self.batches.state.reset()
+        self.batches = None
 
     def close(self) -> None:
         if self.batches is not None and self.batches.store.is_own_thread():
             threading.Thread(target=self.close).start()  # the garbage collector can run anywhere
             return
         with self.lock:
-            batches, self.batches, self.appending, self.closed = self.batches, None, 0, True
-            if batches is not None:
-                try:
-                    batches.store.close()
-                finally:
-                    batches.state.reset()
+            try:
+                self.appending, self.closed = 0, True
+                if self.batches is not None:
+                    self.batches.store.close()
+            finally:
+                self._let_go()
 
 
 def _tallies(store: Store) -> list[Tally]:

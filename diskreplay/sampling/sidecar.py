@@ -72,13 +72,19 @@ class Sidecar:
         self.marks: list[Marks] = []
         self.address = ctypes.addressof(self._marks)
         derived = block_shift > 0
+        # Without settings it is never removed, and its stamp comes before its arrays.
+        needs_stamp = settings is None and any(self.folder.glob("log-*"))
         stamp = read_stamp(self.folder) if owned or not derived else None
+        if needs_stamp and (stamp is None or stamp["settings"] is not None):
+            raise DamagedError(
+                self.folder / METADATA, "it is missing" if stamp is None else "it has settings"
+            )
         if stamp and stamp["settings"] != settings:
             stamp = None
         self._resumes = bool(owned and stamp and stamp["clean"] and self._matches_logs(stamp["marks"]))
         self._keeps = bool(stamp and (self._resumes or not derived))
         self._durable: list[list[int]] = stamp["marks"] if stamp and self._keeps else []
-        self._stamp_serial = self._written_serial = 0
+        self._prepared = self._started = self._synced = 0  # serial numbers of flushes
         if owned:
             if not self._keeps:
                 remove_sidecar(self.folder)
@@ -130,22 +136,21 @@ class Sidecar:
         marks.head, marks.discards = (
             (head, discards) if self._resumes and known else (marks.tail, record.discards)
         )
-        self.columns.append(column)
-        self.marks.append(marks)
+        self.columns, self.marks = [*self.columns, column], [*self.marks, marks]
 
-    def cover(self, log: Log) -> Marks:
-        """Make room for a log's rows, and return marks that lie within what is mapped."""
+    def cover(self, log: Log, stop: int = 0) -> Marks:
+        """Make room for a log's rows, and any up to `stop`. The marks returned lie within what is mapped."""
         while len(self.marks) <= log.index:
             self._attach(self.store.logs[len(self.marks)])
         marks, record = self.marks[log.index], log.record
         if marks.tail < record.floor:
             marks.tail, marks.head = record.floor, max(marks.head, record.floor)
-        if record.head > marks.room:
+        if (stop := max(stop, record.head)) > marks.room:
             column, shift = self.columns[log.index], self.block_shift
             if not self.owned or marks.tail > marks.room:
                 column.release(marks.tail >> shift)
             with files.storage_errors(self.folder):
-                marks.room = column.reserve(marks.tail >> shift, -(-record.head >> shift)) << shift
+                marks.room = column.reserve(marks.tail >> shift, -(-stop >> shift)) << shift
         return marks
 
     def prepare_flush(self, sync: bool, closing: bool) -> Callable[[], None]:
@@ -156,24 +161,34 @@ class Sidecar:
             for marks, log in zip(self.marks, self.store.logs, strict=False)
         ]
         released = [column.release(entry[0] >> shift) for column, entry in zip(columns, reached, strict=True)]
-        self._stamp_serial = serial = self._stamp_serial + 1
+        self._prepared = serial = self._prepared + 1
 
         def job() -> None:
-            if serial < self._written_serial or not (sync or any(released)):
+            # Another thread's flush can overtake this one, and may have deleted shards or the whole folder.
+            self._started = max(self._started, serial)
+            is_newest, durable = serial == self._started, self._durable
+            if serial < self._synced or not (sync or (is_newest and any(released))):
                 return
             released.clear()
-            durable = self._durable
             for index, (column, entry) in enumerate(zip(columns, reached, strict=True)):
+                before = durable[index] if index < len(durable) else [0, 0, 0, 0]
                 if index >= len(durable):
                     files.sync_file(column.folder / METADATA)
                     files.sync_folder(column.folder)
-                if sync and entry[0] < entry[1]:
-                    column.sync(entry[0] >> shift, -(-entry[1] >> shift), 0)
-                elif not sync:
-                    entry[1:] = durable[index][1:] if index < len(durable) else (0, 0, 0)
+                if not sync:
+                    entry[1:] = before[1:]
+                elif (start := max(entry[0], before[0])) < entry[1]:
+                    column.sync(start >> shift, -(-entry[1] >> shift), 0)
             files.sync_folder(self.folder)
-            self._write_stamp(reached + durable[len(reached) :], clean=closing)
-            self._written_serial = serial
+            self._synced = serial if sync else self._synced
+            if not is_newest:
+                return
+            try:
+                self._write_stamp(reached + durable[len(reached) :], clean=closing)
+            except OSError as error:
+                if error.errno not in files.OUT_OF_ROOM:
+                    raise
+                return  # the older stamp still holds, and only costs the next open some time
             for column, entry in zip(columns, reached, strict=True):
                 for path in column.files_below(entry[0] >> shift):
                     path.unlink()

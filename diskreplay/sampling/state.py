@@ -8,6 +8,7 @@ from ..errors import DamagedError
 from ..nested import KeyPath
 from ..storage import files
 from ..storage.appender import Review
+from ..storage.log import UNLIMITED, Log
 from ..storage.records import BAD_STATE, BAD_TREE, Tally
 from ..storage.schema import Schema
 from ..storage.snapshot import TREE
@@ -49,10 +50,10 @@ class SamplingState(Companion):
         if (mass_rule, token_rule) != (self.mass_rule, self.token_rule):
             if self._tree is not None and isinstance(self.store, WritableStore):
                 self.store.flush()  # no flush may be left at work on files that are about to go
+            self._version, self._resumed, self._tree = -1, False, None
             if token_rule != self.token_rule:
                 self._tokens = None
-            self.mass_rule, self.token_rule, self._tree = mass_rule, token_rule, None
-            self._version, self._resumed = -1, False
+            self.mass_rule, self.token_rule = mass_rule, token_rule
 
     def _resume(self, schema: Schema) -> None:
         """The owner looks after whatever is on disk, whether or not this run's sampler needs it."""
@@ -162,6 +163,10 @@ class SamplingState(Companion):
     def _sidecars(self) -> list[Sidecar]:
         parts = (self._priorities, self._tokens, *self._overlays.values(), self._tree)
         return [part.sidecar for part in parts if part is not None]
+
+    def reserve(self, log: Log, stop: int) -> int:
+        sidecars = self._sidecars() if self.owned else []
+        return min((sidecar.cover(log, stop).room for sidecar in sidecars), default=UNLIMITED)
 
     def prepare_flush(self, sync: bool, closing: bool) -> list[Callable[[], None]]:
         # The tree can be rebuilt, so it is synced only at the end.

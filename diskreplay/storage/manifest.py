@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -161,6 +161,16 @@ def setup_lock(root: Path) -> files.FileLock:
     return files.FileLock(files.subfolder(root, CONTROL) / "lock")
 
 
+@contextmanager
+def setting_up(root: Path) -> Iterator[None]:
+    lock = setup_lock(root)
+    try:
+        with lock:
+            yield
+    finally:
+        lock.release()  # again, in case Ctrl-C broke into taking or releasing it
+
+
 def revision_path(root: Path) -> Path:
     return files.subfolder(root, CONTROL) / CONTROL_SPEC.shard_name(0)
 
@@ -174,9 +184,16 @@ def create_control(root: Path) -> None:
 def write(root: Path, manifest: Manifest) -> None:
     """Replace the manifest, and tell every open handle. Call with the set-up lock held."""
     content, control = manifest.encode(), files.subfolder(root, CONTROL)
-    files.replace_durably(root / METADATA, content, control / "staging")
+    try:
+        files.replace_durably(root / METADATA, content, control / "staging")
+    except OSError as error:
+        if error.errno not in files.OUT_OF_ROOM:
+            raise
+        # Borrow the backup's space, or a full disk would forbid the very calls that make room.
+        (control / BACKUP).unlink(missing_ok=True)
+        files.replace_durably(root / METADATA, content, control / "staging")
     announce(root)
-    files.replace_durably(control / BACKUP, content, control / "staging")
+    _finish_change(root, content)
 
 
 def announce(root: Path) -> None:
@@ -185,23 +202,56 @@ def announce(root: Path) -> None:
         files.write_at(descriptor, os.urandom(8))
 
 
-def _remove_unlisted(root: Path, manifest: Manifest) -> None:
-    """Delete the numbered folders that the manifest has dropped, or never came to list."""
+def unlisted(root: Path, manifest: Manifest) -> list[Path]:
+    """The numbered folders that the manifest has dropped, or never came to list."""
     listed = {manifest.data, *(entry["folder"] for entry in manifest.checkpoints)}
-    for name in os.listdir(root):
-        if _NUMBERED.fullmatch(name) and name not in listed:
-            files.sync_folder(root)  # a kill may have come between the manifest's rename and its sync
-            shutil.rmtree(files.subfolder(root, name))
+    return [root / name for name in os.listdir(root) if _NUMBERED.fullmatch(name) and name not in listed]
+
+
+def remove_unlisted(root: Path, manifest: Manifest) -> None:
+    for folder in unlisted(root, manifest):
+        if not (root / manifest.data).exists():  # the only copy of the rows may be among them
+            raise DamagedError(root / manifest.data, "it is missing")
+        files.sync_folder(root)  # a kill may have come between the manifest's rename and its sync
+        shutil.rmtree(files.subfolder(root, folder.name))
+
+
+def _finish_change(root: Path, content: bytes) -> None:
+    """Sync, announce and back up a change. The backup comes last, and so tells if a kill came between."""
+    control = files.subfolder(root, CONTROL)
+    with suppress(DamagedError):
+        if files.read_document(control / BACKUP) == content:
+            return
+    files.sync_folder(root)
+    announce(root)
+    try:
+        files.replace_durably(control / BACKUP, content, control / "staging")
+    except OSError as error:
+        if error.errno not in files.OUT_OF_ROOM:  # the change is made, and the next one tries this again
+            raise
+
+
+def _settle(root: Path) -> Manifest:
+    """Finish, or clear away, whatever the last change left half done."""
+    manifest = read(root)
+    if (root / manifest.data).exists():
+        _finish_change(root, manifest.encode())
+    remove_unlisted(root, manifest)
+    return manifest
 
 
 @contextmanager
 def changing(root: Path) -> Iterator[Manifest]:
     """Read the manifest, let the caller change it, and write it, with other processes kept out."""
-    with files.storage_errors(root), setup_lock(root):
-        manifest = read(root)
+    with files.storage_errors(root), setting_up(root):
+        manifest = _settle(root)
         before = manifest.encode()
-        _remove_unlisted(root, manifest)
-        yield manifest
-        if manifest.encode() != before:
-            write(root, manifest)
-            _remove_unlisted(root, manifest)
+        try:
+            yield manifest
+            if manifest.encode() != before:
+                write(root, manifest)
+                remove_unlisted(root, manifest)
+        except (OSError, KeyboardInterrupt):
+            with suppress(OSError):
+                _settle(root)
+            raise

@@ -29,7 +29,7 @@ def create(root: Path, wishes: Wishes, *, exclusive: bool) -> None:
     if manifest.is_vacant(root):
         files.make_folder(root)
         files.subfolder(root, manifest.CONTROL).mkdir(exist_ok=True)
-        with manifest.setup_lock(root):
+        with manifest.setting_up(root):
             if manifest.is_vacant(root):
                 settings = Manifest(wishes.capacity, wishes.frame_stack, wishes.shard_bytes, wishes.fields)
                 manifest.create_control(root)

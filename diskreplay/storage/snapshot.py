@@ -109,7 +109,7 @@ def _copy_buffer(store: Store, target: Path, **state_changes: Any) -> None:
         manifest.write(target, settings)
         files.sync_folder(target.parent)
     except BaseException:
-        shutil.rmtree(target)
+        shutil.rmtree(target, ignore_errors=True)
         raise
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -150,6 +151,13 @@ def write_state(log_folder: Path, state: State) -> None:
         files.sync_file(path)
         if is_new:
             files.sync_folder(path.parent)
+
+
+def sync_state(log_folder: Path) -> None:
+    """A killed writer's last state may be in memory only, and must not be built on until it is durable."""
+    for name in COPIES:
+        with suppress(DamagedError):
+            files.sync_file(cursor_folder(log_folder) / name)
 
 
 def _copy_serial(path: Path) -> int:

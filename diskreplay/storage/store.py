@@ -23,6 +23,10 @@ class Companion:
     def catch_up(self) -> None:
         """Take in what has been added and evicted: rows are about to be unmapped."""
 
+    def reserve(self, log: Log, stop: int) -> int:
+        """Make room for the rows up to `stop`, before they are added. Returns how far there is room."""
+        return UNLIMITED
+
     def reset(self) -> None:
         """The fields have just been fixed, or a restore has replaced the rows."""
 
@@ -173,6 +177,9 @@ class Store:
         return False
 
     def close(self) -> None:
+        self.abandon()
+
+    def abandon(self) -> None:
         self.closed, self._own = True, None
         self.record.fault = 1  # sends every refresh to raise_fault
         self._install([])

@@ -45,29 +45,27 @@ class WritableStore(Store):
         self.appender: Appender | None = None
         self.name = name
         self.index = opening.register_writer(root, name)
-        self._custody = take_custody(manifest.read(root).log_folder(root, self.index), name)
+        self._custody: files.FileLock | None = None
         super().__init__(root)
 
     def start(self, wishes: opening.Wishes, seed: int | None) -> None:
-        """Recover the log and take it over."""
-        try:
-            self.writer = writer = LogWriter(self.root, self.manifest, self.index, self.record)
-            writer.check_seed(seed)
-            writer.recover()
-            self.load(writer.log)
-            self._apply(wishes)
-            state = writer.durable
-            if state.random is None or (seed is not None and state.seed is None):
-                self.record.random = random_state(seed)
-            else:  # a killed run drew on past its last flush, so jump ahead of it
-                self.record.random = state.random + (0 if writer.was_clean else 0x5851F42D4C957F2D)
-            seed = state.seed if seed is None else seed
-            writer.commit(writer.capture(_NO_ROWS, seed=seed, random=self.record.random))
-            writer.announce()
-            self._thread.start()
-        except BaseException:
-            self.abandon()
-            raise
+        """Recover the log and take it over. If this fails, call `abandon`."""
+        self._custody = take_custody(self.manifest.log_folder(self.root, self.index), self.name)
+        self.manifest = manifest.read(self.root)  # the last holder may have changed it
+        self.writer = writer = LogWriter(self.root, self.manifest, self.index, self.record)
+        writer.check_seed(seed)
+        writer.recover()
+        self.load(writer.log)
+        self._apply(wishes)
+        state = writer.durable
+        if state.random is None or (seed is not None and state.seed is None):
+            self.record.random = random_state(seed)
+        else:  # a killed run drew on past its last flush, so jump ahead of it
+            self.record.random = state.random + (0 if writer.was_clean else 0x5851F42D4C957F2D)
+        seed = state.seed if seed is None else seed
+        writer.commit(writer.capture(_NO_ROWS, seed=seed, random=self.record.random))
+        writer.announce()
+        self._thread.start()
 
     def _apply(self, wishes: opening.Wishes) -> None:
         if wishes.capacity not in (None, self.manifest.capacity):
@@ -117,7 +115,7 @@ class WritableStore(Store):
         with files.storage_errors(self.root):
             self.companion.catch_up()
             try:
-                writer.reserve(rooms, ahead=True)
+                self._reserve(rooms, ahead=True)
             except OSError as error:
                 if error.errno not in files.OUT_OF_ROOM:
                     raise
@@ -125,10 +123,19 @@ class WritableStore(Store):
                 if writer.log.has_unneeded_shards():
                     self._flush(sync_companion=False)
                 with self._commit_lock:  # a running flush may be about to free some space
-                    writer.reserve(rooms, ahead=False)
+                    self._reserve(rooms, ahead=False)
             writer.log.raise_floors()
             if writer.log.has_unneeded_shards():
                 self._wake.set()
+
+    def _reserve(self, rooms: dict[str, int], *, ahead: bool) -> None:
+        """Rows get no more room than their priorities have, so a full disk stops `add` and not `sample`."""
+        log = self.writer.log
+        limit = self.companion.reserve(log, rooms.get("row_room", 0))
+        try:
+            self.writer.reserve(rooms, ahead=ahead)
+        finally:
+            log.record.row_room = min(log.record.row_room, limit)
 
     def flush_if_far_ahead(self) -> None:
         if self.writer.log.record.head - self.writer.durable.counts.head > ID_LEASE // 2:
@@ -255,11 +262,11 @@ class WritableStore(Store):
         with self._lock, self._commit_lock:
             if self.appender is not None:
                 self.appender.halt()
-            if not self.closed and hasattr(self, "writer"):
+            super().abandon()
+            if hasattr(self, "writer"):
                 self.writer.retire()
-                self.writer.log.columns = {}
-            super().close()
-            self._custody.release()
+            if self._custody is not None:
+                self._custody.release()
             self._wake.set()
 
 

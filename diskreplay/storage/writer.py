@@ -16,7 +16,7 @@ from .column import Access
 from .log import Log, extent, final_mark, room_of
 from .manifest import Manifest
 from .records import CURSOR_SEQUENCE, CURSOR_SESSION, SERIAL_MASK, StoreRecord, Tally
-from .state import TALLY_OFFSET, State, cursor_path, custody_lock, write_state, writer_lock
+from .state import TALLY_OFFSET, State, cursor_path, custody_lock, sync_state, write_state, writer_lock
 
 # No more rows than this are ever unflushed, so skipping as many ids after a crash reuses none.
 ID_LEASE = 1 << 26
@@ -26,15 +26,19 @@ _RECOVERY_PATIENCE = 600.0
 def take_custody(folder: Path, name: str | None) -> files.FileLock:
     """Wait out a recovery or a tidying-up by someone else, but not a writer."""
     lock, deadline = custody_lock(folder), time.monotonic() + _RECOVERY_PATIENCE
-    while not lock.acquire(wait=False):
-        if writer_lock(folder).is_taken() or time.monotonic() > deadline:
-            who = "a writer" if name is None else f"a writer named {name!r}"
-            raise LockedError(
-                f"{folder.parent.parent} already has {who}: close that one, read with mode='r', "
-                "or add beside it with a writer= name of your own"
-            )
-        time.sleep(0.01)
-    return lock
+    try:
+        while not lock.acquire(wait=False):
+            if writer_lock(folder).is_taken() or time.monotonic() > deadline:
+                who = "a writer" if name is None else f"a writer named {name!r}"
+                raise LockedError(
+                    f"{folder.parent.parent} already has {who}: close that one, read with mode='r', "
+                    "or add beside it with a writer= name of your own"
+                )
+            time.sleep(0.01)
+        return lock
+    except BaseException:
+        lock.release()
+        raise
 
 
 class LogWriter:
@@ -45,7 +49,7 @@ class LogWriter:
         self.tally = Tally.from_address(log.record.cursor + TALLY_OFFSET)
         self.was_clean = log.state.clean
         self.durable = self._latest = log.state
-        self._described = False
+        self._described = self._retired = False
         self._alive = writer_lock(log.folder)
         self._first_unused = manifest.first_unused[index] if index < len(manifest.first_unused) else 0
 
@@ -59,6 +63,7 @@ class LogWriter:
     def recover(self) -> None:
         log, state, tally = self.log, self.durable, self.tally
         self._new_session()
+        sync_state(log.folder)
         log.recover(Access.WRITE)
         log.record.owned, log.record.sequence = 1, log.cursor[CURSOR_SEQUENCE] & 0xFFFF
         head, offset = log.record.head, state.breaks[-1][1]
@@ -99,8 +104,11 @@ class LogWriter:
         self._new_session()
 
     def retire(self) -> None:
-        self._alive.release()
-        self._new_session(held=False)
+        """May be repeated: only the first call that finishes touches the cursor."""
+        if not self._retired:
+            self._alive.release()
+            self._new_session(held=False)
+            self.log.columns, self._retired = {}, True
 
     def _new_session(self, *, held: bool = True) -> None:
         """An odd session outlives a crash, and tells `verify` that a torn state is no damage."""
