@@ -232,7 +232,7 @@ class ReplayBuffer:
         with self._handle.access() as batches:
             batches.get(ids, ())
             state = batches.state
-            if ids.size and (state.has_priorities or len(batches.store.logs) > 1):
+            if ids.size and state.has_priorities:
                 return state.priorities().read(ids)
             return np.ones(ids.shape)
 

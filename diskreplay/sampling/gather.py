@@ -12,6 +12,7 @@ from ..storage.native import (
     external,
     fill,
     helper,
+    int32s,
     kernel,
     local,
     octets,
@@ -203,7 +204,8 @@ def _write_return(output: Output, log: LogRecord, row: int, last: int, gamma: fl
                 singles(reward)[number] if output.kind == RETURN32 else doubles(reward)[number]
             )
             factor *= gamma
-            step = successor(log, step, 0) if step < last else -1
+            step = -1 if step >= last else step + max(int32s(cell(log.forward, step))[0], 1)
+            step = min(step, last)  # the window was checked as it was found
         if output.kind == RETURN32:
             singles(target)[number] = total
         else:
@@ -282,8 +284,8 @@ def _copy_scattered(request: Request, logs: Address, rows: Address, lasts: Addre
     for late in range(2):  # obs goes last, as it has to wait for the links
         for number in range(request.output_count):
             output = as_output(request.outputs + number * _OUTPUT_BYTES)
-            if output.kind <= NEXT_OBS and (output.kind == OBS) == late:
-                _find_sources(output, logs, rows if output.kind == FIRST or late else lasts, count)
+            if output.kind <= RETURN64 and (output.kind == OBS) == late:
+                _find_sources(output, logs, lasts if output.kind in (LAST, NEXT_OBS) else rows, count)
     if as_store(request.store).cold:
         _announce_sources(request, logs, count)
     has_wide = False
@@ -322,6 +324,7 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
             prefetch(link)
             if request.n_step > 1:
                 prefetch(cell(log.forward, row))
+                prefetch(link + 64)  # where one environment's next steps are
             if store.cold and as_column(log.links).sparse_reads:
                 announce(link, link + 1)
         elif identifier != NO_ID or not request.padded:

@@ -136,7 +136,9 @@ class SamplingState(Companion):
 
     @property
     def has_priorities(self) -> bool:
-        return self._priorities is not None or sidecar_folder(self.store, PRIORITIES).exists()
+        """Whether any may have been stored: named writers keep theirs in their logs."""
+        stored = self._priorities is not None or sidecar_folder(self.store, PRIORITIES).exists()
+        return stored or any(map(len, self.store.logs[1:]))
 
     def update_priorities(self, ids: np.ndarray, values: np.ndarray) -> None:
         priorities, tree = self.priorities(), self._tree

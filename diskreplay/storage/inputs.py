@@ -6,6 +6,7 @@ an `add` cheap. Anything else goes through `conform`, which converts it or says 
 
 import ctypes
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -71,6 +72,7 @@ class InputsRecord(Record):
     node_count: int
     # The interpreter's objects, whose addresses differ from run to run.
     dict_type: Address
+    ordered_dict_type: Address
     array_type: Address
     int_type: Address
     float_type: Address
@@ -167,7 +169,12 @@ def locate(inputs: InputsRecord, call: Address, lead: int) -> int:
             continue
         kind = words(value + OBJECT_HEADER)[-1]
         if node.kind == _DICT:
-            node.found = value if kind == inputs.dict_type and _dict_size(value) == node.size else 0
+            node.found = (
+                value
+                if (kind == inputs.dict_type or kind == inputs.ordered_dict_type)
+                and _dict_size(value) == node.size
+                else 0
+            )
         elif kind == inputs.array_type:
             header = words(value + OBJECT_HEADER)
             if count < 0 and header[ARRAY_NDIM] & 0xFF:
@@ -200,7 +207,7 @@ class Inputs:
                 node.dtype_code, node.scalar_type = _dtype_code(field.dtype), id(field.dtype.type)
                 node.ndim, node.shape = len(field.shape), self._shapes[path].ctypes.data
                 node.staging = staging.ctypes.data
-        objects = (dict, np.ndarray, int, float, np.float64, True, False)
+        objects = (dict, OrderedDict, np.ndarray, int, float, np.float64, True, False)
         self.record = InputsRecord(ctypes.addressof(self._nodes), len(paths), *map(id, objects))
 
 

@@ -36,6 +36,7 @@ from .records import (
     NEXT_KEY,
     NO_NEXT,
     OBS_KEY,
+    SLOT_MULTIPLIER,
     TERMINATED,
     Address,
     Counts,
@@ -55,7 +56,6 @@ from .rows import (
     link_of,
     widen,
 )
-from .state import SLOT_MULTIPLIER
 
 as_counts = viewer(Counts)
 _MONOTONIC = time.CLOCK_MONOTONIC

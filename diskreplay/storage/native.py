@@ -6,6 +6,7 @@ every schema, and a call costs about a tenth of a microsecond.
 
 import ctypes
 import os
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -28,10 +29,12 @@ _WORD, _INT32, _BYTES = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer
 
 
 def _cache_folder() -> str:
-    """Numba notices changes only in a kernel's own file, so the folder is named after all of them."""
+    """Numba notices changes only in a kernel's own file, so the folder is named after its callees' too."""
     package = Path(__file__).parent.parent
-    sources = sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")])
-    fingerprint = zlib.crc32(b"".join(source.read_bytes() for source in sources))
+    fingerprint = zlib.crc32((package / "storage/records.py").read_bytes())
+    for path in sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")]):
+        if re.search(rb"^@(helper|subroutine)$", source := path.read_bytes(), re.MULTILINE):
+            fingerprint = zlib.crc32(source, fingerprint)
     base = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return os.path.expanduser(f"{base}/diskreplay/{fingerprint:08x}")
 

@@ -34,6 +34,7 @@ LAST_SHIFT = 2
 # A cursor is four rows of words: the live range for Zarr's readers, two slots that the writer
 # fills in turn with Counts and a check, and tallies of the writer's sampling.
 CURSOR_ROW = 32
+SLOT_MULTIPLIER = 0x2545F4914F6CDD1D
 CURSOR_TAIL, CURSOR_HEAD, CURSOR_KEY_FLOOR, CURSOR_SEQUENCE, CURSOR_SESSION = range(5)
 
 # What a kernel found damaged.

@@ -21,6 +21,7 @@ from .records import (
     CURSOR_SEQUENCE,
     CURSOR_TAIL,
     MAX_ENVS,
+    SLOT_MULTIPLIER,
     Counts,
     Tally,
 )
@@ -28,7 +29,6 @@ from .records import (
 CURSOR = "cursor"
 CURSOR_SPEC = ArraySpec((CURSOR_ROW,), "int64", 2, rows=4)
 TALLY_OFFSET = 3 * CURSOR_SPEC.row_bytes
-SLOT_MULTIPLIER = 0x2545F4914F6CDD1D
 
 # Two copies, overwritten in place one after the other: one is always whole, and a full disk cannot stop a flush.
 COPIES = ("state-a.json", "state-b.json")
