@@ -1,0 +1,287 @@
+"""ShardedBuffer: the shards of a Ray cluster, used as one buffer."""
+
+import copy
+import inspect
+import os
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import ray
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import ClosedError, InvalidInputError, NotEnoughDataError, ShardUnavailableError
+from diskreplay.nested import Batch, flatten, map_leaves
+from diskreplay.sampling.assembly import as_ids
+from diskreplay.sampling.priorities import as_priorities, check_priorities
+from diskreplay.sampling.samplers import (
+    Prioritized,
+    RewardBackprop,
+    Sampler,
+    Uniform,
+    WindowedRewardBackprop,
+    check_number,
+    check_whole,
+)
+from diskreplay.storage.inputs import as_array, as_arrays
+
+from .calls import Calls
+from .placement import on_node, place
+from .race import winners
+from .shard import MAX_STREAMS, Shard, Survey
+
+_SHARD_SHIFT = 54  # an id is a shard's index above that shard's own id
+_UNIFORM = Uniform()
+_SAMPLERS = (Uniform, Prioritized, RewardBackprop, WindowedRewardBackprop)
+_OPTIONS = inspect.signature(ReplayBuffer).parameters.keys() - {
+    *("path", "capacity", "mode", "writer", "limiter", "checkpoint")
+}
+_RETRY_SECONDS = 0.05
+
+
+class ShardedBuffer:
+    """Creates or resumes the buffers `path`/shard-0, shard-1... on the disks of the cluster's nodes.
+
+    `shards` is their number (by default those that exist, or else one for each node), or for each the
+    name of a Ray resource that only its node has. Other options go to every shard's ReplayBuffer.
+    Pass this object to Ray tasks and actors: each copy can sample, and adds to one shard.
+
+    A write waits up to `timeout` seconds for its shard to come back. Sampling goes on without a shard that
+    is dead, or has been silent for `patience` seconds.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        capacity_per_shard: int | None = None,
+        *,
+        shards: int | Sequence[str] | None = None,
+        sampler: Sampler = _UNIFORM,
+        min_size: int = 0,
+        seed: int | None = None,
+        timeout: float | None = 120.0,
+        patience: float = 5.0,
+        **options: Any,
+    ) -> None:
+        if type(sampler) not in _SAMPLERS or not getattr(sampler, "replace", True):
+            raise InvalidInputError(
+                f"sampler: got {sampler!r}, expected a built-in one that draws with replacement"
+            )
+        if unknown := sorted(options.keys() - _OPTIONS):
+            raise InvalidInputError(f"{', '.join(unknown)}: not among a sharded buffer's options")
+        if not ray.is_initialized():
+            raise InvalidInputError("Ray is not running: call ray.init(address=...), or use local_ray()")
+        self.path = Path(path).expanduser().absolute()
+        self.sampler, self.min_size = sampler, check_whole("min_size", min_size)
+        timeout = None if timeout is None else check_number("timeout", timeout, 1e-3)
+        patience = check_number("patience", patience, 1e-3)
+        seed = None if seed is None else check_whole("seed", seed, 0, 1 << 53)
+        options |= {"capacity": capacity_per_shard, "sampler": sampler}
+        actor_class: Any = ray.remote(max_restarts=-1, max_task_retries=-1)(Shard)
+        actors = [
+            actor_class.options(**on_node(resource)).remote(
+                self.path, index, options | {"seed": None if seed is None else seed << 10 | index}
+            )
+            for index, resource in enumerate(place(self.path, shards))
+        ]
+        self._calls = Calls(self.path, actors, timeout, patience)
+        self._pinned: int | None = None
+        self._max_priority = 0.0
+        self.__setstate__({})
+        self._is_creator = True
+        try:
+            self._calls.insist("stats", self._calls.to_all(), patiently=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        shared = ("path", "sampler", "min_size", "_calls", "_pinned", "_max_priority")
+        return {name: getattr(self, name) for name in shared}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each copy is a writer of its own, so its environments and episodes mix with no other's."""
+        vars(self).update(state)
+        self.closed = self._is_creator = False
+        self._writer, self._serial, self._shard = uuid.uuid4().hex, 0, self._pinned
+        self._write_lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        """The steps in the shards that are up."""
+        return sum(survey.length for survey in self._survey(0).values())
+
+    @property
+    def shards(self) -> list[Any]:
+        """The shards' Ray actors."""
+        return list(self._calls.actors)
+
+    @property
+    def unavailable(self) -> list[int]:
+        """The shards that did not answer when last asked."""
+        return sorted(self._calls.missing)
+
+    @staticmethod
+    def shard_of(ids: Any) -> np.ndarray:
+        return as_ids(ids) >> _SHARD_SHIFT
+
+    def writer(self, shard: int) -> Self:
+        """A copy that adds to this shard. Other copies are dealt out to the shards in turn."""
+        pinned = copy.copy(self)
+        pinned._shard = pinned._pinned = check_whole("shard", shard, 0, len(self.shards) - 1)
+        return pinned
+
+    def add(self, *, env: int = 0, priority: Any = None, **fields: Any) -> None:
+        """Add one transition. Each call is a round trip, so prefer `add_batch` and `extend`."""
+        self._write("add", check_whole("env", env), fields | {"priority": priority})
+
+    def add_batch(self, *, env: Any = None, priority: Any = None, **fields: Any) -> None:
+        """Add one transition from each of several environments: 0, 1, 2... or those in `env`."""
+        steps = next(iter(as_arrays(fields).values()))
+        envs = np.arange(len(steps) if steps.ndim else 1) if env is None else as_array("env", env)
+        if envs.ndim != 1 or len(envs) > MAX_STREAMS:
+            raise InvalidInputError(f"env: got shape {envs.shape}, expected up to {MAX_STREAMS} numbers")
+        self._write(
+            "add_batch", [check_whole("env", e) for e in envs.tolist()], fields | {"priority": priority}
+        )
+
+    def extend(self, *, env: int = 0, priority: Any = None, episode_end: Any = None, **fields: Any) -> None:
+        """Add consecutive transitions of one environment."""
+        self._write(
+            "extend", check_whole("env", env), fields | {"priority": priority, "episode_end": episode_end}
+        )
+
+    def _write(self, method: str, env: int | list[int], arguments: Batch) -> None:
+        with self._write_lock:
+            if self._shard is None:
+                tickets = self._ask_all("ticket")
+                self._shard = sorted(tickets)[tickets[min(tickets)] % len(tickets)]
+            self._serial += 1
+            self._open().insist("write", {self._shard: (self._writer, self._serial, method, env, arguments)})
+
+    def end_episode(self, env: int = 0) -> None:
+        self._end_episodes(check_whole("env", env))
+
+    def _end_episodes(self, env: int | None) -> None:
+        if self._serial and self._shard is not None:
+            self._open().insist("end_episodes", {self._shard: (self._writer, env)})
+
+    def can_sample(self, n: int = 1) -> bool:
+        return sum(survey.drawable for survey in self._survey(0).values()) >= max(n, self.min_size, 1)
+
+    def sample(self, n: int, beta: float | None = None, *, fields: Iterable[str] | None = None) -> Batch:
+        """A batch with the probabilities and weights of one buffer that holds all the shards that are up."""
+        n, beta = check_whole("n", n, 1, 1 << 31), None if beta is None else check_number("beta", beta)
+        names = fields if fields is None or isinstance(fields, str) else list(fields)
+        for _ in self._attempts():
+            surveys = self._survey(n)
+            sources = winners({index: survey.rings for index, survey in surveys.items()}, n)
+            drawable = sum(survey.drawable for survey in surveys.values())
+            if len(sources) < n or drawable < self.min_size:
+                if self.unavailable:
+                    continue
+                raise NotEnoughDataError(
+                    f"cannot draw from {self.path}: {drawable if len(sources) else 0} of its "
+                    f"{sum(survey.length for survey in surveys.values())} steps can be drawn, "
+                    f"and min_size is {self.min_size}"
+                )
+            counts = Counter(sources.tolist())
+            parts = self._calls.ask("sample", {index: (count, names) for index, count in counts.items()})
+            if all(parts.get(index) for index in counts):  # or else race again among those that are left
+                break
+        batch, masses = _join(parts, sources)
+        if isinstance(self.sampler, Prioritized):
+            smallest = min([masses.min(), *(s.smallest_mass for s in surveys.values() if s.smallest_mass)])
+            exponent = self.sampler.beta if beta is None else beta
+            batch["weight"] = ((smallest / masses) ** exponent).astype(np.float32)
+        return batch
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set raw priorities. Those of evicted steps, and of shards that are down, are dropped."""
+        ids = as_ids(ids)
+        values = as_priorities(priorities, ids.shape).reshape(ids.shape)
+        check_priorities(values)
+        shards = self.shard_of(ids)
+        if (foreign := (shards < 0) | (shards >= len(self.shards))).any():
+            raise InvalidInputError(f"ids: got {ids[foreign][0]}, which this buffer never gave out")
+        own_ids = ids & ((1 << _SHARD_SHIFT) - 1)
+        requests = {
+            index: (own_ids[shards == index], values[shards == index]) for index in np.unique(shards).tolist()
+        }
+        maxima = self._open().ask("update_priorities", requests)
+        self._max_priority = max([self._max_priority, *maxima.values()])
+
+    def stats(self) -> dict[str, int]:
+        """The counters of all shards, added up."""
+        answers = self._open().insist("stats", self._calls.to_all())
+        return {name: sum(stats[name] for stats in answers.values()) for name in answers[0]}
+
+    def flush(self) -> None:
+        """Make every shard durable against a power cut."""
+        self._open().insist("flush", self._calls.to_all())
+
+    def close(self) -> None:
+        """End this copy's open episodes. The original also closes the shards and stops their actors."""
+        if self.closed:
+            return
+        try:
+            if self._is_creator:
+                self._calls.insist("close", self._calls.to_all())
+            else:
+                self._end_episodes(None)
+        finally:
+            self.closed = True
+            for actor in self.shards if self._is_creator else ():
+                ray.kill(actor)
+
+    def _open(self) -> Calls:
+        if self.closed:
+            raise ClosedError(f"{self.path} is closed")
+        return self._calls
+
+    def _attempts(self) -> Iterator[None]:
+        timeout, started = self._calls.timeout, time.monotonic()
+        while timeout is None or time.monotonic() - started < timeout:
+            yield
+            time.sleep(_RETRY_SECONDS)
+        raise ShardUnavailableError(f"waited {timeout:g} s for shards {self.unavailable} of {self.path}")
+
+    def _ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
+        """The answers of the shards that are up, once there is one."""
+        calls = self._open()
+        return next(filter(None, (calls.ask(method, calls.to_all(*arguments)) for _ in self._attempts())))
+
+    def _survey(self, n: int) -> dict[int, Survey]:
+        surveys = self._ask_all("survey", n, self._max_priority)
+        self._max_priority = max(self._max_priority, *(survey.max_priority for survey in surveys.values()))
+        return surveys
+
+
+def _join(parts: dict[int, tuple[Batch, np.ndarray]], sources: np.ndarray) -> tuple[Batch, np.ndarray]:
+    """One batch and its masses from those of the shards, with each place filled by its source."""
+    shards = sorted(parts)
+    batches, masses = zip(*(parts[index] for index in shards), strict=True)
+    layouts = [
+        {f"{'/'.join(path)} {leaf.dtype} {leaf.shape[1:]}" for path, leaf in flatten(batch).items()}
+        for batch in batches
+    ]
+    for index, layout in zip(shards, layouts, strict=True):
+        if layout != layouts[0]:
+            raise InvalidInputError(
+                f"shard {shards[0]} stores {sorted(layouts[0] - layout)} where shard {index} stores "
+                f"{sorted(layout - layouts[0])}: all writers must add the same fields, which fields= enforces"
+            )
+    places = np.argsort(np.argsort(sources, kind="stable"))
+    batch = map_leaves(lambda *leaves: np.concatenate(leaves)[places], *batches)
+    batch["id"] |= sources << _SHARD_SHIFT
+    return batch, np.concatenate(masses)[places]
