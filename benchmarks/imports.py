@@ -4,7 +4,8 @@
 
 Each source is written to --folder and deleted afterwards: a case needs twice its size in free disk. Each
 timing runs in a fresh process, after a small warm-up, with the source dropped from the page cache. An import
-ends with its buffer synced to disk, so `write` times that alone: as many bytes into a plain file.
+ends with its buffer synced to disk, so `write` times that alone: as many bytes into a plain file. `vs read`
+is the import's speed as a share of reading's, and `vs both` as a share of reading and then writing.
 """
 
 import argparse
@@ -238,7 +239,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--folder", help="where to write (default: the system's temporary folder)")
     options = parser.parse_args()
-    print(f"{'source':18}{'read s':>8}{'write s':>9}{'import s':>10}{'speed vs read':>15}{'peak MB':>9}")
+    print(
+        f"{'source':18}{'read s':>8}{'write s':>9}{'import s':>10}{'vs read':>9}{'vs both':>9}{'peak MB':>9}"
+    )
     for case in options.only:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
             folder = Path(name)
@@ -248,9 +251,8 @@ def main():
             size = dr.describe(folder / "source.buffer")["bytes_on_disk"]
             shutil.rmtree(folder / "source.buffer")
             write = time_plain_write(folder / "plain", size)
-        print(
-            f"{case:18}{read:8.2f}{write:9.2f}{took:10.2f}{read / took:14.2f}x{peak / 1e6:9.0f}", flush=True
-        )
+        ratios = f"{read / took:8.2f}x{(read + write) / took:8.2f}x"
+        print(f"{case:18}{read:8.2f}{write:9.2f}{took:10.2f}{ratios}{peak / 1e6:9.0f}", flush=True)
 
 
 if __name__ == "__main__":

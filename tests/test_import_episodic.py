@@ -127,6 +127,9 @@ def test_a_minari_dataset_never_starts_the_environment_that_it_names(tmp_path, m
     metadata["env_spec"] = metadata["env_spec"].replace("gymnasium.envs", "not_to_be_imported")
     file.write_text(json.dumps(metadata))
     assert dr.import_dataset(minari_root / "cartpole-v0", tmp_path / "out").episodes == 1
+    file.write_text("{")
+    with pytest.raises(FormatError, match=r"metadata\.json"):
+        dr.import_dataset(minari_root / "cartpole-v0", tmp_path / "broken")
 
 
 def test_an_incomplete_or_outward_linking_minari_dataset_is_refused(tmp_path, minari_root):

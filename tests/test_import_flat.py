@@ -341,3 +341,10 @@ def test_a_flipped_byte_in_an_npz_is_caught(tmp_path):
     source.write_bytes(data)
     with pytest.raises(FormatError, match="CRC"):
         dr.import_dataset(source, tmp_path / "out")
+
+
+def test_frame_stacks_come_back_equal_also_without_final_observations(load):
+    stacks = np.lib.stride_tricks.sliding_window_view(np.arange(1, 13, dtype=np.uint8), 4)[:, :, None]
+    arrays = without(d4rl_arrays(), "next_observations") | {"observations": stacks}
+    assert_same(load(arrays), load(arrays, frame_stack=4))
+    assert dr.describe(load.result.path)["frame_stack"] == 4

@@ -13,6 +13,7 @@ from diskreplay.formats.columns import Column, Rows, Source, Table, check_size, 
 from diskreplay.nested import KeyPath
 
 _CHUNK_BYTES = 1 << 20
+_METADATA_CACHE_BYTES = 4 << 20
 
 
 @contextmanager
@@ -24,12 +25,20 @@ def open_hdf5(path: Path) -> Iterator[Any]:
         return None if link.type in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else name
 
     with h5py.File(path, "r", locking="best-effort") as file:
+        limit_cache(file)
         # The whole file is checked because a soft link can lead through an external one anywhere in it.
         if name := file.id.links.visit(leaves_the_file, info=True):
             raise FormatError(
                 f"{name.decode(errors='replace')!r} is a link to another file, which is refused"
             )
         yield file
+
+
+def limit_cache(file: Any) -> None:
+    """HDF5 counts its metadata cache in bytes on disk. With many episodes that is 300 MB of memory."""
+    config = file.id.get_mdc_config()
+    config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
 
 
 def columns_of(group: Any) -> dict[KeyPath, Column]:

@@ -87,7 +87,7 @@ def import_dataset(
                     f"{layout} marks its own episodes: --boundaries and --max-episode-steps do not apply"
                 )
             dataset = stack.enter_context(layouts.READERS[layout](path))
-        plain = ("done",) if layout == "robomimic" else _PLAIN_FLAGS[boundaries]
+        plain = ("done",) if layout in ("robomimic", "diffusion_policy") else _PLAIN_FLAGS[boundaries]
         names = [drop] if isinstance(drop, str) else drop
         key_map = KeyMap(keys or {}, names, plain, rest_is_obs=layout == "diffusion_policy")
         maybe_ogbench = (
@@ -271,7 +271,8 @@ def _write(
             group = following.result()
         if unknown:
             reader.notes[f"{unknown:,} episodes have no final observation (has_next is False there)"] = None
-        return len(buffer), len(buffer.episodes)
+    summary = dr.describe(draft)
+    return summary["length"], summary["episodes"]
 
 
 def _next_group(blocks: Iterator[Rows]) -> list[Rows]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.errors import FormatError, InvalidInputError
 from diskreplay.formats import diffusion_policy, hdf5, minari_read, npz, sb3_pickle
-from diskreplay.formats.columns import Column, Source, show
+from diskreplay.formats.columns import Column, Source
 from diskreplay.formats.keys import KeyMap
 from diskreplay.formats.transitions import DONE, EPISODE_END, TERMINATED, TRUNCATED, Steps, as_flags
 
@@ -32,14 +32,13 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 def recognise(path: Path) -> str:
     """The layout, from the contents and never the name. OGBench counts as npz until its keys are seen."""
+    if path.is_dir() and diffusion_policy.roots_in(path):
+        return "diffusion_policy"
+    if (path / "zarr.json").is_file() or (path / ".zgroup").is_file():
+        raise FormatError("it has no meta/episode_ends; for a buffer use merge, for an archive unpack")
     if minari_read.data_folder(path):
         return "minari"
-    if path.is_dir():
-        if diffusion_policy.roots_in(path):
-            return "diffusion_policy"
-        if (path / "zarr.json").is_file():
-            raise FormatError("it has no meta/episode_ends; for a buffer use merge, for an archive unpack")
-    else:
+    if path.is_file():
         with path.open("rb") as file:
             start = file.read(4096)
         if any(start.startswith(_HDF5_SIGNATURE, offset) for offset in _HDF5_OFFSETS):
@@ -93,7 +92,7 @@ def check_flat(steps: Steps, keys: KeyMap, boundaries: str | None, step_limit: i
 
 def _maze_sign(steps: Steps) -> str | None:
     if ("infos", "goal") in steps.columns:
-        return f"has {show(('infos', 'goal'))}"
+        return "has infos/goal"
     if TERMINATED in steps.columns and (np.diff(_marked_rows(steps.columns[TERMINATED])) == 1).any():
         return "has terminals on consecutive steps"
     return None

@@ -41,27 +41,37 @@ def data_folder(path: Path) -> Path | None:
 @contextmanager
 def read_minari(path: Path) -> Iterator[Source]:
     folder = data_folder(path)
-    metadata = {}
+    storage, listed, shapes = "hdf5", 0, None
     if folder:
         check_contained(path if path.is_dir() else folder)
-        metadata = json.loads((folder / "metadata.json").read_bytes())
-    storage = metadata.get("data_format", "hdf5")
+        storage, listed, shapes = _read_metadata(folder / "metadata.json")
     if folder and storage in ("arrow", "parquet"):
         names = sorted((child.name for child in folder.iterdir() if child.name.isdecimal()), key=int)
-        shapes = _shapes(metadata)
-        yield _source(metadata, names, lambda name: _arrow_columns(folder / name, storage, shapes))
+        yield _source(listed, names, lambda name: _arrow_columns(folder / name, storage, shapes or {}))
     elif storage == "hdf5":
         with hdf5.open_hdf5(folder / MAIN_FILE if folder else path) as file:
-            shapes = _shapes(metadata or file.attrs)  # Minari 0.4 kept its metadata there
-            names = hdf5.numbered(file, "episode")
-            yield _source(metadata, names, lambda name: _hdf5_columns(file[name], shapes))
+            known = shapes or _shapes(file.attrs)  # Minari 0.4 kept its metadata there
+            yield _source(
+                listed, hdf5.numbered(file, "episode"), lambda name: _hdf5_columns(file[name], known)
+            )
     else:
         raise FormatError(f"its data_format is {storage!r}, not hdf5, arrow or parquet")
 
 
-def _source(metadata: Any, names: list[str], read: Callable[[str], dict[KeyPath, Column]]) -> Source:
-    if len(names) < metadata.get("total_episodes", 0):
-        raise FormatError(f"it holds {len(names)} of the {metadata['total_episodes']} episodes that it lists")
+def _read_metadata(path: Path) -> tuple[str, int, Shapes]:
+    """The storage format, the number of episodes and the shapes of the spaces."""
+    try:
+        metadata = json.loads(path.read_bytes())
+        return metadata.get("data_format", "hdf5"), int(metadata.get("total_episodes", 0)), _shapes(metadata)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise FormatError(
+            f"{path.name}, or a space in it, is not JSON as Minari writes it: {error}"
+        ) from error
+
+
+def _source(listed: int, names: list[str], read: Callable[[str], dict[KeyPath, Column]]) -> Source:
+    if len(names) < listed:
+        raise FormatError(f"it holds {len(names)} of the {listed} episodes that it lists")
     return Source("minari", (_episode(name, read(name)) for name in names), len(names))
 
 

@@ -37,6 +37,7 @@ def write_minari(
     steps = episodes = episode_start = 0
     group = None
     with require("h5py", "minari").File(folder / MAIN_FILE, "w", track_order=True) as file:
+        hdf5.limit_cache(file)
         for piece in episode_pieces(_bootstrappable(blocks, notes)):
             last = bool(piece[EPISODE_END][-1])
             rows = _renamed(piece, first=group is None)
