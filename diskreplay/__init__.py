@@ -24,18 +24,21 @@ from .errors import (
 if TYPE_CHECKING:
     from .buffer import ReplayBuffer
     from .formats.combining import filter_episodes, merge
+    from .formats.destination import staged
     from .formats.exporting import export_dataset
     from .formats.importing import import_dataset
-    from .formats.destination import staged
+    from .health.findings import Problem
+    from .health.repairing import RepairReport, repair
+    from .health.verifying import verify
     from .inspection.episodes import ENDINGS, episode_records, episode_table
     from .inspection.gif import render_episode
     from .inspection.leaves import read_fields
     from .inspection.report import write_report
     from .inspection.summary import summarize
     from .inspection.tally import format_number
-    from .health.findings import Problem
-    from .health.verifying import verify
     from .limiter import RateLimit
+    from .mixing import Mix, mix
+    from .prefetching import prefetch
     from .sampling.hindsight import Hindsight
     from .sampling.rows import Rows
     from .sampling.samplers import Prioritized, RewardBackprop, Sampler, Uniform, WindowedRewardBackprop
@@ -57,8 +60,11 @@ _EXPORTS = {
     ".inspection.summary": ["summarize"],
     ".inspection.tally": ["format_number"],
     ".health.findings": ["Problem"],
+    ".health.repairing": ["RepairReport", "repair"],
     ".health.verifying": ["verify"],
     ".limiter": ["RateLimit"],
+    ".mixing": ["Mix", "mix"],
+    ".prefetching": ["prefetch"],
     ".sampling.hindsight": ["Hindsight"],
     ".sampling.rows": ["Rows"],
     ".sampling.samplers": ["Prioritized", "RewardBackprop", "Sampler", "Uniform", "WindowedRewardBackprop"],

@@ -24,6 +24,7 @@ from .storage.inputs import as_arrays, conform_value
 from .storage.opening import Wishes
 from .storage.records import MAX_ENVS
 from .storage.schema import FrameStack, declare, label
+from .storage.writable import random_state
 
 _UNIFORM = Uniform()
 _MAX_BATCH = 1 << 31
@@ -267,6 +268,11 @@ class ReplayBuffer:
     def clear(self) -> None:
         """Evict everything. Fields, settings and checkpoints stay."""
         self._handle.set_bounds("clear", self.capacity, clear=True)
+
+    def reseed(self, seed: int) -> None:
+        """Start this handle's random stream anew."""
+        with self._handle.access() as batches:
+            batches.store.record.random = random_state(seed)
 
     def stats(self) -> dict[str, int]:
         """Counters over the buffer's whole life."""

@@ -4,17 +4,20 @@ They lie over the values in the log, each with a checksum. One that a crash tore
 written, fails it, and the row reads as it was added.
 """
 
+import ctypes
+
 import numpy as np
 
 from ..storage.arrays import ArraySpec
 from ..storage.checksum import digest
+from ..storage.column import Access, Column
 from ..storage.native import copy, data_of, kernel, words
-from ..storage.records import NO_ID, Address
+from ..storage.records import MAX_LOGS, NO_ID, Address
 from ..storage.rows import as_store, cell, live_row, log_of
 from ..storage.schema import Leaf
 from ..storage.store import Store
 from .heaps import marks_of
-from .sidecar import Sidecar
+from .sidecar import Marks, Sidecar, sidecar_folder
 
 _WRITTEN = 1 << 32
 
@@ -25,9 +28,9 @@ def overlay_name(leaf: Leaf) -> str:
 
 @kernel
 def _transfer(
-    store: Address, table: Address, ids: int, count: int, values: int, size: int, write: int
+    store: Address, table: Address, ids: int, count: int, values: int, size: int, scratch: int
 ) -> int:
-    """Copy between an array and the overlay. Returns how many ids were no longer live."""
+    """Write an array to the overlay or, given scratch for one value, read it. Returns how many ids were no longer live."""
     stale = 0
     for index in range(count):
         identifier, value = words(data_of(ids))[index], data_of(values) + index * size
@@ -36,26 +39,57 @@ def _transfer(
         if row < 0:
             stale += identifier != NO_ID
             continue
-        check = cell(marks_of(table, log).column, row)
-        if write:
+        marks = marks_of(table, log)
+        if not marks.tail <= row < marks.room:  # the owner has yet to get there
+            continue
+        check = cell(marks.column, row)
+        if not scratch:
             copy(check + 8, value, size)
             words(check)[0] = digest(value, size, identifier) + _WRITTEN
-        elif words(check)[0] and words(check)[0] == digest(check + 8, size, identifier) + _WRITTEN:
-            copy(value, check + 8, size)
+        elif expected := words(check)[0]:
+            copy(data_of(scratch), check + 8, size)  # checked after copying, as the owner may be rewriting it
+            if expected == digest(data_of(scratch), size, identifier) + _WRITTEN:
+                copy(value, data_of(scratch), size)
     return stale
 
 
+def _spec(store: Store, leaf: Leaf) -> ArraySpec:
+    return ArraySpec((8 + leaf.field.nbytes,), "uint8", store.manifest.shifts[f"fields/{leaf.name}"])
+
+
 class Overlay:
-    def __init__(self, store: Store, leaf: Leaf, *, owned: bool) -> None:
-        self._store, self._size = store, leaf.field.nbytes
-        spec = ArraySpec((8 + self._size,), "uint8", store.manifest.shifts[f"fields/{leaf.name}"])
-        self.sidecar = Sidecar(store, overlay_name(leaf), spec, None, owned=owned)
+    """The owner's overlay, as any other handle reads it."""
+
+    def __init__(self, store: Store, leaf: Leaf) -> None:
+        self._store, self._leaf = store, leaf
+        self._scratch = np.empty(leaf.field.nbytes, np.uint8)
+        self._columns: list[Column] = []
+        self._marks = (Marks * MAX_LOGS)()
+        self._table = ctypes.addressof(self._marks)
+
+    def catch_up(self) -> None:
+        for log in self._store.logs:
+            marks, record = self._marks[log.index], log.record
+            if log.index == len(self._columns):
+                folder = sidecar_folder(self._store, f"{overlay_name(self._leaf)}/{log.folder.name}")
+                self._columns.append(Column(folder, _spec(self._store, self._leaf)))
+            column = self._columns[log.index]
+            marks.column, marks.tail = column.record.address, max(marks.tail, record.tail)
+            column.release(marks.tail)
+            marks.room = column.cover_present(max(marks.room, marks.tail), record.head, Access.READ)
+
+    def transfer(self, ids: np.ndarray, values: np.ndarray, *, write: bool) -> int:
+        size, scratch = len(self._scratch), 0 if write else id(self._scratch)
+        return _transfer(self._store.address, self._table, id(ids), ids.size, id(values), size, scratch)
+
+
+class OwnedOverlay(Overlay):
+    def __init__(self, store: Store, leaf: Leaf) -> None:
+        super().__init__(store, leaf)
+        self.sidecar = Sidecar(store, overlay_name(leaf), _spec(store, leaf), None, owned=True)
+        self._table = self.sidecar.address
 
     def catch_up(self) -> None:
         for log in self._store.logs:
             marks = self.sidecar.cover(log)
             marks.head, marks.tail = log.record.head, log.record.tail
-
-    def transfer(self, ids: np.ndarray, values: np.ndarray, *, write: bool) -> int:
-        addresses = self._store.address, self.sidecar.address
-        return _transfer(*addresses, id(ids), ids.size, id(values), self._size, int(write))

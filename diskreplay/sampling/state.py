@@ -16,7 +16,7 @@ from ..storage.state import read_cursor
 from ..storage.store import Companion, Store
 from ..storage.writable import WritableStore
 from . import heaps
-from .overlay import Overlay, overlay_name
+from .overlay import Overlay, OwnedOverlay, overlay_name
 from .priorities import PRIORITIES, Priorities
 from .sidecar import Sidecar, remove_sidecar, sidecar_folder
 from .sumtree import MassRule, SumTree
@@ -113,7 +113,10 @@ class SamplingState(Companion):
         leaf = schema.leaves[schema.leaf_index[path]]
         if path not in self._overlays and (create or sidecar_folder(self.store, overlay_name(leaf)).exists()):
             with files.storage_errors(self.store.root):
-                self._overlays[path], self._version = Overlay(self.store, leaf, owned=self.owned), -1
+                self._overlays[path], self._version = (
+                    (OwnedOverlay if self.owned else Overlay)(self.store, leaf),
+                    -1,
+                )
         return self._overlays.get(path)
 
     def priorities(self) -> Priorities:
@@ -132,6 +135,8 @@ class SamplingState(Companion):
     def overlay(self, path: KeyPath, *, create: bool = False) -> Overlay | None:
         overlay = self._attach_overlay(path, create=create)
         self.catch_up()
+        if overlay is not None and not self.owned:  # the owner's updates do not show in the logs
+            overlay.catch_up()
         return overlay
 
     @property
@@ -163,7 +168,8 @@ class SamplingState(Companion):
         return lambda previous, rewards: tokens.accumulated(self.store.logs[0], previous, rewards)
 
     def _sidecars(self) -> list[Sidecar]:
-        parts = (self._priorities, self._tokens, *self._overlays.values(), self._tree)
+        overlays = [overlay for overlay in self._overlays.values() if isinstance(overlay, OwnedOverlay)]
+        parts = (self._priorities, self._tokens, *overlays, self._tree)
         return [part.sidecar for part in parts if part is not None]
 
     def reserve(self, log: Log, stop: int) -> int:

@@ -1,0 +1,174 @@
+"""Sampling several buffers as one."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .buffer import ReplayBuffer
+from .errors import InvalidInputError
+from .nested import Batch, KeyPath, flatten, unflatten
+from .sampling.assembly import as_ids
+from .sampling.priorities import as_priorities, check_priorities
+from .sampling.samplers import Uniform, check_number, check_whole
+from .storage.records import NO_ID
+from .storage.schema import label
+
+_SOURCE_SHIFT = 54  # a buffer's own ids lie below this bit
+_MAX_SOURCES = 1 << (63 - _SOURCE_SHIFT)
+# What a source means by not having one of these columns.
+_DEFAULTS: dict[KeyPath, Any] = {
+    ("terminated",): np.False_,
+    ("truncated",): np.False_,
+    ("has_next",): np.True_,
+    ("relabeled",): np.False_,
+    ("weight",): np.float32(1),
+}
+
+
+class Mix:
+    """Batches with a fixed share from each buffer, drawn by that buffer's own sampler, in shuffled order.
+
+    A batch has the fields that all the buffers have, and `source`, the index of each row's buffer.
+    """
+
+    def __init__(self, buffers: Iterable[ReplayBuffer], weights: Sequence[float] | None = None) -> None:
+        self.buffers = tuple(buffers)
+        if not 0 < len(self.buffers) <= _MAX_SOURCES or not all(
+            isinstance(buffer, ReplayBuffer) for buffer in self.buffers
+        ):
+            raise InvalidInputError(
+                f"buffers: got {self.buffers!r:.200}, expected 1 to {_MAX_SOURCES} ReplayBuffers"
+            )
+        self._lock = threading.Lock()
+        self._order = np.random.default_rng(0)  # the rows are random already
+        self.weights = [1.0] * len(self.buffers) if weights is None else weights
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mix, (self.buffers, self.weights)
+
+    @property
+    def weights(self) -> Sequence[float]:
+        """The shares, which sum to 1. Assign to change them."""
+        return tuple(self._shares.tolist())
+
+    @weights.setter
+    def weights(self, weights: Sequence[float]) -> None:
+        shares = np.array([check_number("weights", weight) for weight in weights])
+        if len(shares) != len(self.buffers) or not shares.sum():
+            raise InvalidInputError(
+                f"weights: got {list(weights)}, expected {len(self.buffers)}, not all zero"
+            )
+        with self._lock:
+            self._shares, self._owed = shares / shares.sum(), np.zeros(len(shares))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.buffers))
+
+    def reseed(self, seed: int) -> None:
+        for buffer, each in zip(
+            self.buffers, np.random.SeedSequence(seed).generate_state(len(self.buffers)), strict=True
+        ):
+            buffer.reseed(int(each))
+
+    def can_sample(self, n: int = 1) -> bool:
+        """Whether every buffer with a share can supply it."""
+        counts = np.ceil(np.round(n * self._shares, 9)).astype(int)
+        return all(
+            buffer.can_sample(count) for buffer, count in zip(self.buffers, counts, strict=True) if count
+        )
+
+    def sample(self, n: int, beta: float | None = None, *, fields: Iterable[str] | None = None) -> Batch:
+        names = _names(fields)
+        return self._draw(n, lambda buffer, count: buffer.sample(count, beta, fields=names))
+
+    def sample_sequences(
+        self, n: int, length: int, *, fields: Iterable[str] | None = None, **options: Any
+    ) -> Batch:
+        names = _names(fields)
+        return self._draw(
+            n, lambda buffer, count: buffer.sample_sequences(count, length, fields=names, **options)
+        )
+
+    def _counts(self, n: int) -> np.ndarray:
+        """Each share rounded down. The rows left over go to whoever rounding has cost most so far."""
+        counts, fractions = np.divmod(np.round(n * self._shares, 9), 1)
+        self._owed += fractions
+        lucky = np.argsort(np.where(fractions > 0, -self._owed, np.inf), kind="stable")[
+            : n - int(counts.sum())
+        ]
+        counts[lucky] += 1
+        self._owed[lucky] -= 1
+        return counts.astype(int)
+
+    def _draw(self, n: int, draw: Callable[[ReplayBuffer, int], Batch]) -> Batch:
+        n = check_whole("n", n, 1)
+        with self._lock:
+            counts, order, shares = self._counts(n), self._order.permutation(n), self._shares
+        parts = []
+        for source in np.flatnonzero(shares).tolist():
+            # A source whose share rounds to nothing still has its say in the batch's fields and dtypes.
+            count = int(counts[source])
+            part = flatten(draw(self.buffers[source], max(count, 1)))
+            if not count:
+                part = {path: array[:0] for path, array in part.items()}
+            part["id",] |= source << _SOURCE_SHIFT  # leaves padding's -1 as it is
+            part["source",] = np.full(count, source)
+            parts.append(part)
+        paths = dict.fromkeys(path for part in parts for path in part)
+        shared = [path for path in paths if path in _DEFAULTS or all(path in part for part in parts)]
+        if lost := {path[0] for path in paths} & {"obs", "action"} - {path[0] for path in shared}:
+            raise InvalidInputError(f"{', '.join(sorted(lost))}: the buffers have no such array in common")
+        return unflatten((path, _join(path, parts).take(order, 0)) for path in shared)
+
+    def _route(self, ids: np.ndarray) -> list[tuple[ReplayBuffer, np.ndarray, np.ndarray]]:
+        """Each buffer that is named, with where its ids are and what it calls them."""
+        sources = ids >> _SOURCE_SHIFT
+        if len(unknown := ids[(sources >= len(self.buffers)) | (ids < NO_ID)]):
+            raise InvalidInputError(f"ids: got {unknown[0]}, which this mix never gave out")
+        return [
+            (buffer, mask, ids[mask] - (source << _SOURCE_SHIFT))
+            for source, buffer in enumerate(self.buffers)
+            if (mask := sources == source).any()
+        ]
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Pass each priority to its row's buffer. A read-only one keeps it for this process alone."""
+        ids = as_ids(ids)
+        values = as_priorities(priorities, ids.shape)
+        check_priorities(values)
+        for buffer, mask, own_ids in self._route(ids):
+            if not (buffer.read_only and isinstance(buffer.sampler, Uniform)):  # which would never use it
+                buffer.update_priorities(own_ids, values[mask])
+
+    def priorities(self, ids: Any) -> np.ndarray:
+        ids = as_ids(ids)
+        priorities = np.zeros(ids.shape)
+        for buffer, mask, own_ids in self._route(ids):
+            priorities[mask] = buffer.priorities(own_ids)
+        return priorities
+
+
+def mix(buffers: Iterable[ReplayBuffer], weights: Sequence[float] | None = None) -> Mix:
+    """Sample several buffers as one. Without `weights`, their shares are equal."""
+    return Mix(buffers, weights)
+
+
+def _names(fields: Iterable[str] | None) -> list[str] | None:
+    if fields is None:
+        return None
+    return [name for name in ([fields] if isinstance(fields, str) else fields) if name != "source"]
+
+
+def _join(path: KeyPath, parts: list[dict[KeyPath, np.ndarray]]) -> np.ndarray:
+    shapes = {part[path].shape[1:] for part in parts if path in part}
+    if len(shapes) > 1:
+        raise InvalidInputError(f"{label(path)}: the buffers have shapes {sorted(shapes)}, expected one")
+    shape = shapes.pop()
+    return np.concatenate(
+        [
+            part[path] if path in part else np.full((len(part["source",]), *shape), _DEFAULTS[path])
+            for part in parts
+        ]
+    )

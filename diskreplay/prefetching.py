@@ -1,0 +1,80 @@
+"""Drawing the next batches while the training step runs."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+from .sampling.samplers import check_whole
+
+Item = TypeVar("Item")
+
+
+def _produce(
+    items: Iterator[Any], ready: "queue.SimpleQueue[Any]", slots: threading.Semaphore, stop: threading.Event
+) -> None:
+    # It has no reference to the Prefetcher, which can therefore be collected.
+    try:
+        while slots.acquire() and not stop.is_set():
+            ready.put((next(items), None))
+    except BaseException as error:  # StopIteration too
+        ready.put((None, error))
+    else:
+        ready.put((None, StopIteration()))
+
+
+def _calls(function: Callable[[], Item]) -> Iterator[Item]:
+    while True:
+        yield function()
+
+
+def _stop(slots: threading.Semaphore, stop: threading.Event) -> None:
+    stop.set()
+    slots.release()
+
+
+class Prefetcher(Generic[Item]):
+    """An iterator that a thread keeps up to `depth` items ahead. An error arrives in its item's place."""
+
+    def __init__(self, source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> None:
+        items = iter(source) if isinstance(source, Iterable) else _calls(source)
+        self._ready: queue.SimpleQueue[tuple[Item, BaseException | None]] = queue.SimpleQueue()
+        self._slots, stop = threading.Semaphore(check_whole("depth", depth, 1)), threading.Event()
+        self._thread = threading.Thread(
+            target=_produce,
+            args=(items, self._ready, self._slots, stop),
+            name="diskreplay-prefetch",
+            daemon=True,
+        )
+        self._thread.start()
+        self._stop = weakref.finalize(self, _stop, self._slots, stop)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Item:
+        if not self._stop.alive:
+            raise StopIteration
+        item, error = self._ready.get()
+        if error is not None:
+            self.close()
+            raise error
+        self._slots.release()
+        return item
+
+    def close(self) -> None:
+        """Stop the thread, after the draw that it is making."""
+        self._stop()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def prefetch(source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> Prefetcher[Item]:
+    """Iterate over the results of a function, such as `lambda: buffer.sample(256)`, drawn ahead in a thread."""
+    return Prefetcher(source, depth)

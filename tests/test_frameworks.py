@@ -1,0 +1,97 @@
+import gc
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import diskreplay as dr
+from diskreplay.integrations.torch import ReplayDataset, to_torch
+
+
+@pytest.fixture
+def buffer(tmp_path):
+    with dr.ReplayBuffer(tmp_path, fields={"memory": dr.Field(mutable=True)}, seed=0) as buffer:
+        states = np.arange(10_001, dtype=np.float32)
+        buffer.extend(obs={"x": states[:-1]}, next_obs={"x": states[1:]}, memory=np.zeros(10_000))
+        yield buffer
+
+
+def test_tensors_share_the_batch_s_memory(buffer):
+    batch = buffer.sample(8)
+    tensors = to_torch(batch)
+    assert tensors["obs"]["x"].data_ptr() == batch["obs"]["x"].ctypes.data
+    assert to_torch(batch, "meta")["id"].device.type == "meta"
+    buffer.update_priorities(tensors["id"], torch.full((8, 1), 3.0, requires_grad=True))
+    assert (buffer.priorities(batch["id"]) == 3).all()
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_draw_different_true_batches_and_follow_the_writer(buffer, start):
+    dataset = ReplayDataset(buffer, 64, batches=5)
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context=start, persistent_workers=True)
+    batches = [*loader, *loader]
+    assert len({tuple(batch["id"].tolist()) for batch in batches}) == 10
+    assert all((batch["next_obs"]["x"] == batch["obs"]["x"] + 1).all() for batch in batches)
+    for value in (1, 2):
+        buffer.update(buffer.ids(), memory=np.full(10_000, value))
+        assert all((batch["memory"] == value).all() for batch in loader)
+    buffer.clear()
+    buffer.add(obs={"x": -5}, next_obs={"x": -4}, memory=0)
+    assert all((batch["obs"]["x"] == -5).all() for batch in loader)
+
+
+def test_torch_s_seed_fixes_the_workers_draws(buffer):
+    def epoch(seed):
+        torch.manual_seed(seed)
+        return [
+            batch["id"].tolist()
+            for batch in DataLoader(ReplayDataset(buffer, 4, batches=2, length=3), None, num_workers=2)
+        ]
+
+    assert epoch(1) == epoch(1) != epoch(2)
+
+
+def test_workers_refuse_priorities_that_they_could_not_follow(buffer):
+    buffer.sampler = dr.Prioritized()
+    with pytest.raises(dr.InvalidInputError, match="frozen_priorities"):
+        next(iter(DataLoader(ReplayDataset(buffer, 4), None, num_workers=1)))
+    assert "weight" in next(
+        iter(DataLoader(ReplayDataset(buffer, 4, frozen_priorities=True), None, num_workers=1))
+    )
+
+
+def test_prefetch_works_ahead_by_its_depth_and_no_further():
+    counter, third_drawn = itertools.count(), threading.Event()
+
+    def draw():
+        if (number := next(counter)) == 2:
+            third_drawn.set()
+        return number
+
+    with dr.prefetch(draw, depth=2) as numbers:
+        assert next(numbers) == 0
+        assert third_drawn.wait(60)
+    assert next(counter) == 3
+    assert list(numbers) == []
+
+
+def test_prefetch_passes_on_an_error_in_its_place(buffer):
+    batches = dr.prefetch(buffer.sample(n) for n in (1, 2, -1, 4))
+    assert [len(next(batches)["id"]) for _ in range(2)] == [1, 2]
+    with pytest.raises(dr.InvalidInputError, match="-1"):
+        next(batches)
+    assert list(batches) == []
+    assert list(dr.prefetch(range(5))) == [0, 1, 2, 3, 4]
+
+
+def test_a_dropped_prefetcher_ends_its_thread(buffer):
+    before = set(threading.enumerate())
+    batches = dr.prefetch(lambda: buffer.sample(4))
+    (thread,) = set(threading.enumerate()) - before
+    del batches
+    gc.collect()
+    thread.join(60)
+    assert not thread.is_alive()
