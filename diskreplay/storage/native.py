@@ -69,6 +69,9 @@ def _operation(result: Any, build: Callable[..., Any]) -> Any:
     """An operation on words, from a function that emits its instructions."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # Numba optimises a callee again after LLVM has turned its addresses into offsets from a null pointer.
+        # Without this attribute, which llvmlite does not list, such loads are deleted as undefined.
+        set.add(builder.function.attributes, "null_pointer_is_valid")
         values = cgutils.unpack_tuple(builder, arguments[0])
         kinds = signature.args[0]
         widened = [context.cast(builder, *pair, types.int64) for pair in zip(values, kinds, strict=True)]
