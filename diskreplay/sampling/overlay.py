@@ -46,7 +46,8 @@ def _transfer(
         if not scratch:
             copy(check + 8, value, size)
             words(check)[0] = digest(value, size, identifier) + _WRITTEN
-        elif expected := words(check)[0]:
+        elif words(check)[0]:
+            expected = words(check)[0]
             copy(data_of(scratch), check + 8, size)  # checked after copying, as the owner may be rewriting it
             if expected == digest(data_of(scratch), size, identifier) + _WRITTEN:
                 copy(value, data_of(scratch), size)
