@@ -143,12 +143,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             if self.frame_stack is None and self._folder.is_missing():
                 self.frame_stack = detect_stack(self.observation_space, obs, next_obs)
             buffer = self.open()
-        if self._dict_obs:
-            obs, next_obs = {**obs}, {**next_obs}  # add_batch is faster on these than on OrderedDicts
         for key, images in self._images:
             if key is None:
                 obs, next_obs = images.contiguous(obs, next_obs)
             else:
+                obs, next_obs = {**obs}, {**next_obs}  # the caller keeps its dicts
                 obs[key], next_obs[key] = images.contiguous(obs[key], next_obs[key])
         terminated = truncated = done = np.asarray(done)
         if done.tobytes() != self._nothing_done:  # a tenth of the cost of done.any()
