@@ -319,9 +319,10 @@ def append(address: Address, call: Address, axis: int, env: int) -> int:
     if as_store(log.store).fault:
         outcome = FAULT
     elif outcome == 0:
-        outcome = NEEDS_ROOM
+        outcome, store = NEEDS_ROOM, as_store(log.store)
+        is_current = words(store.revision_cell)[0] == store.revision  # or else the capacity may have grown
         if (
-            (planned or not writer.reviewed)
+            (planned or (is_current and not writer.reviewed))
             and writer.need_rows <= log.row_room
             and writer.need_keyframes <= log.key_room
             and writer.need_episodes <= log.episode_room

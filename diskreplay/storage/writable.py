@@ -92,8 +92,9 @@ class WritableStore(Store):
     ) -> Appender | None:
         """The appender, after fixing the fields if this is the first write. None if that write is empty."""
         self.raise_failure()
-        if self.appender is None:
+        if self.appender is None or self._revision() != self.record.revision:
             self.refresh()
+        if self.appender is None:
             if self.manifest.schema is None:
                 arrays, lead = as_arrays(values), int(axis != ONE_STEP)
                 schema = Schema(infer(arrays, lead, self.manifest.declared), self.manifest.frame_stack)
