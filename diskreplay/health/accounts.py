@@ -22,16 +22,16 @@ from ..storage.state import (
     CURSOR,
     CURSOR_SPEC,
     State,
-    cursor_rows,
     encode_state,
     read_copy,
     read_cursor,
     slot_check,
 )
-from .findings import Findings, Remedy, rewriting
+from .findings import Findings, rewriting
 
 # Each missing shard costs a map, of which a process has 65,530.
 MAX_MISSING_SHARDS = 20_000
+MAX_MISSING_ROWS = 1 << 28
 _READ_ATTEMPTS = 3  # a live writer can be caught in the middle of a copy
 
 
@@ -76,55 +76,60 @@ def check_accounts(findings: Findings, folder: Path, specs: dict[str, ArraySpec]
     cursor = folder / CURSOR / CURSOR_SPEC.shard_name(0)
     rows = _read_cursor_rows(findings, folder)  # the session is read first, so that any later change shows
     findings.check_lock(cursor.with_name("custody.lock"))
-    accounts = Accounts(
-        findings.check_lock(cursor.with_name("writer.lock")), rows and rows[0][CURSOR_SESSION]
-    )
+    accounts = Accounts(findings.check_lock(cursor.with_name("writer.lock")))
     findings.check_metadata(folder)
     findings.check_metadata(cursor.parent, CURSOR_SPEC)
-
-    def check_extent(path: Path, counts: Counts) -> None:
-        if counts.head and not specs:
-            raise DamagedError(path, "it counts rows, but the buffer has no fields")
-        missing = sum(
-            len(spec.shards(*extent(name, counts))) - len(shards_on_disk(findings, folder / name, spec))
-            for name, spec in specs.items()
-        )
-        if missing > MAX_MISSING_SHARDS:
-            raise DamagedError(path, f"it counts rows in {missing} shards that do not exist")
-
-    states = {}
-    paths = [cursor.with_name(name) for name in COPIES]
-    for _ in range(_READ_ATTEMPTS):
-        failures = Findings(findings.root)
-        for path in paths:
-            with failures.checking(path):
-                state = read_copy(findings.reach(path))
-                check_extent(path, state.counts)
-                states[path] = state
-        if states:
-            accounts.state = max(states.values(), key=lambda state: state.serial)
-            break
-    for path, reason in failures.reasons.items():
-        if not (states and path in paths and not accounts.is_settled and _may_be_torn(findings, path)):
-            findings.add(path, reason, failures.remedies.get(path))
-            if accounts.state and path in paths:
-                findings.remedies[path] = rewriting(encode_state(accounts.state), "restore it from its twin")
-
+    states, failures = _read_states(findings, folder, specs)
+    accounts.state = max(states, key=lambda state: state.serial, default=None)
     if rows is not None:
+        accounts.session = rows[0][CURSOR_SESSION]
         with findings.checking(cursor):
             published = read_cursor(folder)[0]
             if published is None:
                 raise DamagedError(cursor, "its checksum does not match")
-            check_extent(cursor, published)
+            check_extent(findings, cursor, published, specs)
             accounts.published = published
             if accounts.is_settled:
                 _check_idle_cursor(cursor, rows)
-    if cursor in findings.reasons and accounts.state:
-        findings.remedies[cursor] = _cursor_remedy(accounts.state, accounts.published)
+    may_be_torn = states and not accounts.is_settled and cursor not in findings.reasons
+    for path, reason in failures.reasons.items():
+        if not (may_be_torn and _is_whole_pages(findings, path)):
+            findings.add(path, reason, failures.remedies.get(path))
+            if accounts.state:
+                findings.remedies[path] = rewriting(encode_state(accounts.state), "restore it from its twin")
     return accounts
 
 
-def _may_be_torn(findings: Findings, path: Path) -> bool:
+def _read_states(
+    findings: Findings, folder: Path, specs: dict[str, ArraySpec]
+) -> tuple[list[State], Findings]:
+    for _ in range(_READ_ATTEMPTS):
+        states, failures = [], Findings(findings.root)
+        for path in (folder / CURSOR / name for name in COPIES):
+            with failures.checking(path):
+                state = read_copy(findings.reach(path))
+                check_extent(findings, path, state.counts, specs)
+                states.append(state)
+        if states:
+            break
+    return states, failures
+
+
+def check_extent(findings: Findings, path: Path, counts: Counts, specs: dict[str, ArraySpec]) -> None:
+    """Refuse counts that are out of all proportion to the files."""
+    if counts.head and not specs:
+        raise DamagedError(path, "it counts rows, but the buffer has no fields")
+    total = 0
+    for name, spec in specs.items():
+        needed = spec.shards(*extent(name, counts))
+        present = shards_on_disk(findings, path.parent.parent / name, spec)
+        missing = len(needed) - sum(shard in needed for shard in present)
+        total += missing
+        if total > MAX_MISSING_SHARDS or missing << spec.shift > MAX_MISSING_ROWS:
+            raise DamagedError(path, f"it counts rows in {total} or more shards that do not exist")
+
+
+def _is_whole_pages(findings: Findings, path: Path) -> bool:
     """A crash can mix a copy's old and new pages, but leaves it a file of whole pages."""
     try:
         size = len(files.read_document(findings.reach(path)))
@@ -139,11 +144,3 @@ def _check_idle_cursor(path: Path, rows: list[list[int]]) -> None:
     counts = Counts(*rows[1 + rows[0][CURSOR_SEQUENCE] % 2][:COUNT_WORDS])
     if rows[0][:CURSOR_SEQUENCE] != [counts.tail, counts.head, counts.key_floor]:
         raise DamagedError(path, "the live range that it gives Zarr's readers is wrong")
-
-
-def _cursor_remedy(state: State, published: Counts | None) -> Remedy:
-    action = "write it again"
-    if published is None and not state.clean:
-        action += " as of the last flush; any steps added after that flush are lost, and cannot be counted"
-    content = cursor_rows(state, published if published and not state.clean else state.counts)
-    return Remedy(action, lambda path: CURSOR_SPEC.write_shard(path, content))

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,10 +14,17 @@ from ..storage.column import Access, Column, Mapping, map_shard
 from .findings import Findings, Remedy
 
 
-def read_remains(findings: Findings, path: Path, target: memoryview, offset: int = 0) -> None:
-    """Read as much of a file as there is, which may be nothing."""
+def read_remains(findings: Findings, path: Path, target: memoryview, offset: int = 0) -> int:
+    """Read as much of a file as there is, which may be nothing. Returns how many bytes that was."""
     with suppress(DamagedError, OSError), files.opened(findings.reach(path)) as descriptor:
-        os.preadv(descriptor, [target], offset)
+        return os.preadv(descriptor, [target], offset)
+    return 0
+
+
+def shard_ranges(spec: ArraySpec, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each shard that holds some of these rows, with their range."""
+    for shard in spec.shards(start, stop) if start < stop else ():
+        yield shard, max(start, shard << spec.shift), min(stop, (shard + 1) << spec.shift)
 
 
 class SalvagedColumn(Column):
@@ -26,7 +34,7 @@ class SalvagedColumn(Column):
         super().__init__(folder, spec)
         self.findings = findings
         self.damaged: set[int] = set()
-        self.absent: set[int] = set()  # nothing at all is left of these
+        self._rows_left: dict[int, int] = {}  # of each shard that could not be mapped
         self._shared: set[int] = set()
 
     def salvage(self, start: int, stop: int, access: Access) -> None:
@@ -38,9 +46,8 @@ class SalvagedColumn(Column):
             if mapping is None:
                 mapping = Mapping(path, self.spec.data_bytes, Access.PRIVATE)
                 self.damaged.add(shard)
-                if not os.path.lexists(path):
-                    self.absent.add(shard)
-                read_remains(self.findings, path, _bytes_of(mapping))
+                size = read_remains(self.findings, path, _bytes_of(mapping))
+                self._rows_left[shard] = size // self.spec.row_bytes
             elif access is Access.READ:
                 self._shared.add(shard)
             self._install(shard, mapping, False)
@@ -52,6 +59,13 @@ class SalvagedColumn(Column):
         except DamagedError:
             return start
         return super().cover_present(start, stop, access)
+
+    def is_gone(self, start: int, stop: int) -> bool:
+        """Whether no file holds any one of these rows whole."""
+        return all(
+            shard in self._rows_left and self._rows_left[shard] <= max(start - (shard << self.spec.shift), 0)
+            for shard in self.spec.shards(start, stop)
+        )
 
     def let_go(self, start: int, stop: int) -> None:
         """Keep memory flat: drop the pages of the shards that end among these rows. They stay readable."""

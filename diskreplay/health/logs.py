@@ -1,7 +1,6 @@
 """One writer's log, read in spite of damage, with a verdict on every row."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,17 +9,19 @@ from ..storage.checksum import array_multiplier, checksum_errors
 from ..storage.column import Access, Mapping
 from ..storage.log import DERIVED, Log, extent, room_of
 from ..storage.manifest import Manifest
-from ..storage.records import DISCARDED, Counts, StoreRecord
+from ..storage.records import DISCARDED, SERIAL_BITS, Counts, StoreRecord
 from ..storage.schema import FLAGS
-from ..storage.state import COPIES, CURSOR, CURSOR_SPEC, State
+from ..storage.state import COPIES, CURSOR, CURSOR_SPEC, State, cursor_rows
 from . import structure
 from .accounts import check_accounts
-from .columns import SalvagedColumn
-from .findings import Findings
-from .structure import EVERYTHING, FRAME, KEYFRAME, LINK, STAMP, VALUE
+from .columns import SalvagedColumn, shard_ranges
+from .findings import Findings, Remedy
+from .recount import counts_on_disk, find_breaks
+from .structure import EVERYTHING, FRAME, KEYFRAME, STAMP, VALUE
 
 _PIECE_ROWS = 1 << 18
 _PIECE_BYTES = 64 << 20
+_WIDE_ROW_BYTES = 4096
 
 
 class InspectedLog(Log):
@@ -31,62 +32,54 @@ class InspectedLog(Log):
     def __init__(self, findings: Findings, manifest: Manifest, index: int, store: StoreRecord) -> None:
         self.findings, self._manifest = findings, manifest
         self.folder = findings.root / manifest.data / f"log-{index}"
-        self.accounts = accounts = check_accounts(findings, self.folder, manifest.arrays(index))
+        specs = manifest.arrays(index)
+        self.accounts = accounts = check_accounts(findings, self.folder, specs)
         self._attach(manifest, index, store, Mapping(self.folder, CURSOR_SPEC.data_bytes, Access.PRIVATE))
         self.has_writer = accounts.has_writer
-        self.state = accounts.state or State()
-        self.set_breaks(self.state.breaks)
         # Whether the damage is beyond mending file by file.
         self.needs_rewrite = accounts.state is None
-        if self.state.described:
-            for name, spec in manifest.arrays(index).items():
+        claimed = accounts.published or counts_on_disk(findings, self.folder, specs, accounts.state)
+        self.state = state = accounts.state or State(claimed)
+        self.set_breaks(state.breaks)
+        if state.described:
+            for name, spec in specs.items():
                 findings.check_metadata(self.folder / name, spec)
-            for group in {name.partition("/")[0] for name in manifest.arrays(index) if "/" in name}:
+            for group in {name.partition("/")[0] for name in specs if "/" in name}:
                 findings.check_metadata(self.folder / group)
+        latest = state.counts if state.clean or claimed.head < state.counts.head else claimed
         if self.has_writer:
-            self.inspect(self.latest_counts(), live=True)
+            self._map(latest)
+            self.record.following = 1
         else:
-            self.inspect(self.state.counts, recover=True)
+            self._map(state.counts)
+            self.recover(Access.PRIVATE, claimed)
+        if accounts.state is None and self.columns:
+            find_breaks(self, manifest.first_unused[index : index + 1])
+        self._check()
+        if self.needs_rewrite and self.record.head < latest.head:  # recovery stopped at the damage
+            self._map(latest)
+            self._check()
+        if not self.needs_rewrite:
+            self._prescribe()
 
     def _new_column(self, name: str, spec: ArraySpec, sparse_reads: bool) -> SalvagedColumn:
         return SalvagedColumn(self.folder / name, spec, self.findings)
 
-    def latest_counts(self) -> Counts:
-        """What the writer last published, which after a power cut may be more than reached the disk."""
-        published, state = self.accounts.published, self.state
-        return (
-            published
-            if published and not state.clean and published.head >= state.counts.head
-            else state.counts
-        )
-
-    def inspect(self, counts: Counts, *, live: bool = False, recover: bool = False) -> None:
-        """Map and check these rows or, with `recover`, all that opening the log would find."""
+    def _map(self, counts: Counts) -> None:
         self.bind(self._manifest)
         self._set_counts(counts)
-        self.record.following = live
         for name, column in self.columns.items():
             column.salvage(*extent(name, counts), Access.PRIVATE if name in DERIVED else Access.READ)
-        if recover:
-            if self.accounts.published is None:
-                self.state = replace(self.state, clean=True)  # there is no cursor to replay up to
-            self.recover(Access.PRIVATE)
+
+    def _check(self) -> None:
         record = self.record
-        self.harm = np.zeros(
-            record.head - record.floor, np.uint8
-        )  # its pages cost nothing while they are zero
-        self.audit = structure.Audit(
-            self.address,
-            self.harm.ctypes.data,
-            keyframes=record.keyframes,
-            episodes=record.episodes if record.floor == record.head else 0,
-        )
+        self.harm = np.zeros(record.head - record.floor, np.uint8)  # pages of zeros take no memory
+        self.audit = structure.Audit(self.address, self.harm.ctypes.data, keyframes=record.keyframes)
         if self.columns:
             self._check_rows()
             self._check_discards()
             if not self.needs_rewrite:
                 self._check_structure()
-            self._prescribe()
 
     def pieces(self, start: int) -> Iterator[tuple[int, int]]:
         """The rows from `start` on, in ranges that each lie in one shard of the links."""
@@ -126,16 +119,28 @@ class InspectedLog(Log):
                 yield 3 + 2 * number, f"keyframes/{leaf.name}", KEYFRAME
 
     def _check_rows(self) -> None:
-        record, links = self.record, self.columns["links"]
+        assert self._manifest.schema
+        record = self.record
+        fields = [self.columns[f"fields/{leaf.name}"] for leaf in self._manifest.schema.leaves]
         for start, stop in self.pieces(record.floor):
-            if start >> links.spec.shift in links.absent:
+            if self.columns["links"].is_gone(start, stop):
                 self.harm[start - record.floor : stop - record.floor] = EVERYTHING
                 self.needs_rewrite = True
                 continue
+            # Wide rows that are gone fail just as well on one byte, and may be as absurdly wide as they like.
+            gone = [
+                (leaf, leaf.frame_bytes)
+                for leaf, column in zip(self._leaves, fields, strict=True)
+                if leaf.frame_bytes > _WIDE_ROW_BYTES and column.is_gone(start, stop)
+            ]
+            for leaf, _ in gone:
+                leaf.frame_bytes = 1
             errors = np.empty(stop - start, np.int64)
             if checksum_errors(self.address, start, stop, record.keyframes, id(errors)) < stop:
                 self.needs_rewrite = True
                 self._blame(start, errors)
+            for leaf, frame_bytes in gone:
+                leaf.frame_bytes = frame_bytes
 
     def _blame(self, start: int, errors: np.ndarray) -> None:
         """Name the array that explains each row's wrong checksum."""
@@ -168,21 +173,20 @@ class InspectedLog(Log):
 
     def _check_discards(self) -> None:
         record, events = self.record, self.columns["discards"]
-        episodes, is_whole = [], True
-        for number in range(record.discard_floor, record.discards):
-            if number >> events.spec.shift not in events.absent and structure.is_sound_discard(
-                self.address, number
-            ):
-                episodes.append(events.read(number, number + 1)[0, 0])
-            else:
-                self.findings.add(
-                    events.path_of_row(number), f"the checksum of entry {number} does not match"
-                )
+        parts, is_whole = [np.empty(0, np.int64)], True
+        for _, start, stop in shard_ranges(events.spec, record.discard_floor, record.discards):
+            sound = np.empty(stop - start, bool)
+            structure.judge_discards(self.address, start, stop, id(sound))
+            parts.append(events.read(start, stop)[sound, 0])
+            if not sound.all():
+                reason = f"its checksum does not match, first at entry {start + sound.argmin()}"
+                self.findings.add(events.path_of_row(start), reason)
                 self.needs_rewrite, is_whole = True, False
         if not is_whole:  # the table of episodes has a second record of them
-            states = self.columns["episodes"].read(record.episode_floor, record.episodes)[:, 1]
-            episodes.extend(record.episode_floor + np.flatnonzero(states & DISCARDED))
-        self.discarded = np.unique(np.array(episodes, np.int64))
+            table = self.columns["episodes"]
+            for _, start, stop in shard_ranges(table.spec, record.episode_floor, record.episodes):
+                parts.append(start + np.flatnonzero(table.read(start, stop)[:, 1] & DISCARDED))
+        self.discarded = np.unique(np.concatenate(parts))
         self.audit.discarded, self.audit.discarded_count = self.discarded.ctypes.data, len(self.discarded)
 
     def _check_structure(self) -> None:
@@ -218,17 +222,23 @@ class InspectedLog(Log):
                     )
 
     def _prescribe(self) -> None:
-        """With every row intact, a shard can be written again from what is in memory."""
-        if self.needs_rewrite:
-            return
+        """With every row intact, a file can be written again from what is in memory."""
+        remedies, cursor = self.findings.remedies, self.folder / CURSOR / CURSOR_SPEC.shard_name(0)
+        if cursor in self.findings.reasons:
+            content = cursor_rows(self.state, self.counts())
+            remedies[cursor] = Remedy("write it again", lambda path: CURSOR_SPEC.write_shard(path, content))
+        rebuilds = not self.has_writer and any(self.columns[name].damaged for name in DERIVED if self.columns)
+        if rebuilds:
+            structure.rebuild_derived(self.audit.address)
         for name, column in self.columns.items():
-            stop = extent(name, self.record)[1]
+            start, stop = extent(name, self.record)
             action = "rebuild it from the links" if name in DERIVED else "write it again, with all its rows"
-            for shard in column.damaged:
-                self.findings.remedies[column.path(shard)] = column.remedy(shard, stop, action)
+            for shard in column.spec.shards(start, stop) if rebuilds and name in DERIVED else column.damaged:
+                remedies[column.path(shard)] = column.remedy(shard, stop, action)
 
-    def has_lost_link(self, start: int, stop: int) -> np.ndarray:
-        return self.harm[start - self.record.floor : stop - self.record.floor] & LINK != 0
+    def ids_of(self, rows: np.ndarray) -> np.ndarray:
+        starts, offsets = self._breaks.T
+        return (self.index << SERIAL_BITS) + rows + offsets[np.searchsorted(starts, rows, "right") - 1]
 
 
 def _widen(low_bits: np.ndarray, floor: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,14 @@ from ..storage.rows import as_log, id_of
 from ..storage.snapshot import SAMPLING, TREE
 from ..storage.store import Store
 from .accounts import shards_on_disk
-from .columns import read_remains
-from .findings import Findings, Remedy, rewriting
+from .columns import read_remains, shard_ranges
+from .findings import REMOVE, Findings, Remedy, rewriting
 from .logs import InspectedLog
 
 # Given a log, a first row and the cells from there on, which of them are wrong.
 Test = Callable[[InspectedLog, int, np.ndarray], np.ndarray]
 
-_BLANK_STAMP = group_metadata({"diskreplay": files.seal({"settings": None, "clean": False, "marks": []})})
+BLANK_STAMP = group_metadata({"diskreplay": files.seal({"settings": None, "clean": False, "marks": []})})
 
 
 @kernel
@@ -77,7 +77,7 @@ class InspectedSidecar:
     def read(self, log: InspectedLog, start: int, stop: int) -> np.ndarray:
         """Rows of the array, with zeros for what is missing or known to be wrong."""
         cells = np.zeros((stop - start, *self.spec.shape), self.spec.dtype)
-        for shard, low, high in self._pieces(start, stop):
+        for shard, low, high in shard_ranges(self.spec, start, stop):
             part, offset = cells[low - start : high - start], low - (shard << self.spec.shift)
             read_remains(
                 self.findings, self.path(log, shard), part.data.cast("B"), offset * self.spec.row_bytes
@@ -85,10 +85,6 @@ class InspectedSidecar:
             wrong = self.wrong_rows.get(self.path(log, shard), np.empty(0, np.int64)) - offset
             part[wrong[(wrong >= 0) & (wrong < len(part))]] = 0
         return cells
-
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        for shard in self.spec.shards(start, stop) if start < stop else ():
-            yield shard, max(start, shard << self.spec.shift), min(stop, (shard + 1) << self.spec.shift)
 
     def condemn(self, log: InspectedLog, rows: np.ndarray, reason: str) -> None:
         for shard in np.unique(rows >> self.spec.shift).tolist():
@@ -102,14 +98,19 @@ class InspectedSidecar:
         if marks := self.marks(log):
             self.findings.check_metadata(self.folder / log.folder.name, self.spec)
             start, stop = max(marks[0], log.record.tail), min(marks[1], log.record.head)
-            for shard, _, _ in self._pieces(start >> shift, -(-stop >> shift)) if start < stop else ():
+            for shard, _, _ in (
+                shard_ranges(self.spec, start >> shift, -(-stop >> shift)) if start < stop else ()
+            ):
                 with self.findings.checking(self.path(log, shard)):
                     self.findings.check_shard(self.path(log, shard), self.spec)
 
     def check_cells(self, log: InspectedLog, is_wrong: Test, reason: str) -> None:
         self.check_files(log)
-        present = set(shards_on_disk(self.findings, self.folder / log.folder.name, self.spec))
-        for shard, start, stop in self._pieces(log.record.tail, log.record.head):
+        folder = self.folder / log.folder.name
+        with self.findings.checking(folder, REMOVE):
+            self.findings.reach(folder / METADATA)
+        present = set(shards_on_disk(self.findings, folder, self.spec))
+        for shard, start, stop in shard_ranges(self.spec, log.record.tail, log.record.head):
             if shard in present:
                 self.condemn(
                     log, start + np.flatnonzero(is_wrong(log, start, self.read(log, start, stop))), reason
@@ -121,12 +122,12 @@ class InspectedSidecar:
     def prescribe(self, logs: list[InspectedLog], fill: float, outcome: str) -> None:
         """Keep the sound cells of each damaged shard, and put `fill` in the others."""
         stamp = self.folder / METADATA
-        if self.has_files and self.stamp is None:
-            self.findings.add(stamp, "it is missing")
+        if self.has_files and (self.stamp is None or self.stamp["settings"] is not None):
+            self.findings.add(stamp, "it is missing" if self.stamp is None else "it has settings")
         if stamp in self.findings.reasons:
-            self.findings.remedies[stamp] = rewriting(_BLANK_STAMP)
+            self.findings.remedies[stamp] = rewriting(BLANK_STAMP)
         for log in logs:
-            for shard, start, stop in self._pieces(log.record.tail, log.record.head):
+            for shard, start, stop in shard_ranges(self.spec, log.record.tail, log.record.head):
                 if self.path(log, shard) in self.findings.reasons:
                     self.findings.remedies[self.path(log, shard)] = self._remedy(
                         log, shard, start, stop, fill, outcome
@@ -206,7 +207,7 @@ class Sidecars:
 
     def _check_tokens(self) -> None:
         if self.tokens.stamp is None:
-            return
+            return  # they start again
         path, boost = self.tokens.folder / METADATA, math.inf
         with self._findings.checking(path), files.parsing(path):
             boost = float(self.tokens.stamp["settings"]["boost"])
@@ -219,7 +220,7 @@ class Sidecars:
             self.tokens.check_cells(log, is_wrong, "a token is out of range")
 
     def _check_overlay(self, overlay: InspectedSidecar) -> None:
-        for log in self._logs if overlay.stamp else ():
+        for log in self._logs if overlay.has_files or overlay.stamp else ():
             # A crash may tear an update, or leave one of a row that was lost. Those stay, and are ignored.
             if all(each.state.clean and not each.record.break_offset for each in (self._logs[0], log)):
                 overlay.check_cells(log, torn_updates, "the checksum of an update does not match")

@@ -24,6 +24,9 @@ from ..storage.rows import as_discard, as_episode, as_log, cell, id_of, link_of,
 LINK, FRAME, KEYFRAME, VALUE, STAMP = 1, 2, 4, 8, 16
 EVERYTHING = LINK | FRAME | KEYFRAME | VALUE | STAMP
 
+# A row's fate in a repair. Without its link, it is unknown whether it was even live.
+UNKNOWN, DROPPED, LOST, KEPT, KEPT_LAST = range(5)
+
 
 @record
 class Audit(Record):
@@ -145,7 +148,7 @@ def audit_rows(address: Address, start: int, stop: int) -> None:
 
 @kernel
 def rebuild_derived(address: Address) -> None:
-    """Write the forward links and the episodes again, from links that have passed `audit_rows`."""
+    """Write the forward links and the episodes again, from the links that can be trusted."""
     audit = as_audit(address)
     log = as_log(audit.log)
     for number in range(log.episode_floor, log.episodes):
@@ -154,7 +157,9 @@ def rebuild_derived(address: Address) -> None:
     for row in range(log.floor, log.head):
         link = link_of(log, row)
         int32s(cell(log.forward, row))[0] = 0
-        if link.back and row - link.back >= log.floor:
+        if _harm(audit, row) & LINK:
+            continue
+        if 0 < link.back <= row - log.floor:
             int32s(cell(log.forward, row - link.back))[0] = link.back
         number = widen(link.episode, log.episode_floor)
         if number < log.episodes:
@@ -164,14 +169,15 @@ def rebuild_derived(address: Address) -> None:
 
 
 @kernel
-def is_sound_discard(log_address: Address, number: int) -> bool:
+def judge_discards(log_address: Address, start: int, stop: int, sound: int) -> None:
     log = as_log(log_address)
-    address = cell(log.discard_table, number)
-    event = as_discard(address)
-    if 0 < event.head == log.floor:  # the id that seeds its check is forgotten, and its steps are evicted
-        return True
-    # A crash moves the id of the row at the head, but not that of the row before.
-    return event.check == digest(address, 16, id_of(log, event.head - 1) + 1 + number)
+    for number in range(start, stop):
+        address = cell(log.discard_table, number)
+        event = as_discard(address)
+        # A crash moves the id of the row at the head, but not that of the row before. At the floor that id
+        # is forgotten, and the discarded steps are evicted.
+        check = digest(address, 16, id_of(log, event.head - 1) + 1 + number)
+        octets(data_of(sound))[number - start] = event.check == check or 0 < event.head == log.floor
 
 
 @helper
@@ -194,14 +200,27 @@ def _has_frames(audit: Audit, log: LogRecord, row: int, of_next: int) -> bool:
     return True
 
 
+@helper
+def _fate(audit: Audit, log: LogRecord, row: int) -> int:
+    harm = _harm(audit, row)
+    if harm & LINK:
+        return UNKNOWN
+    if _is_discarded(audit, widen(link_of(log, row).episode, log.episode_floor)):
+        return DROPPED
+    if harm & ~STAMP or not (_has_frames(audit, log, row, 0) and _has_frames(audit, log, row, 1)):
+        return LOST
+    return KEPT
+
+
 @kernel
-def judge_rows(address: Address, start: int, stop: int, whole: int, discarded: int) -> None:
-    """Fill two arrays of bools: whether each row can be read exactly as it was added, and was discarded."""
+def judge_rows(address: Address, start: int, stop: int, fates: int) -> None:
+    """Fill an array of bytes with the fates of live rows. Call after `rebuild_derived`."""
     audit = as_audit(address)
     log = as_log(audit.log)
     for row in range(start, stop):
-        harm, number = _harm(audit, row), widen(link_of(log, row).episode, log.episode_floor)
-        octets(data_of(discarded))[row - start] = not harm & LINK and _is_discarded(audit, number)
-        octets(data_of(whole))[row - start] = (
-            not harm & ~STAMP and _has_frames(audit, log, row, 0) and _has_frames(audit, log, row, 1)
-        )
+        fate, following = _fate(audit, log, row), row + int32s(cell(log.forward, row))[0]
+        if fate == KEPT and (
+            following == row or link_of(log, following).step == 0 or _fate(audit, log, following) != KEPT
+        ):
+            fate = KEPT_LAST
+        octets(data_of(fates))[row - start] = fate

@@ -32,6 +32,9 @@ def check_manifests(findings: Findings) -> Manifest | None:
     # A kill while the buffer is created may leave none, and any other kill an older one.
     is_new = settings and settings.schema is None and not os.path.lexists(root / backup_name)
     backup = None if is_new else _read_manifest(findings, backup_name)
+    if settings and backup and not os.path.lexists(root / settings.data) and (root / backup.data).is_dir():
+        findings.add(root / METADATA, f"it names {settings.data}, which does not exist")
+        settings = None
     if sound := settings or backup:
         for path in {root / METADATA, root / backup_name} & set(findings.reasons):
             findings.remedies[path] = rewriting(sound.encode(), "restore it from its twin")

@@ -177,10 +177,11 @@ class Log:
             return False
         return True
 
-    def recover(self, access: Access) -> None:
+    def recover(self, access: Access, claimed: Counts | None = None) -> None:
         """Start from the last flush, and add the whole rows that follow it. Every episode then ends.
 
         With PRIVATE access, the derived columns are mended in memory and the files stay as they are.
+        `claimed` bounds the rows in place of the cursor.
         """
         state, record = self.state, self.record
         self._set_counts(state.counts)
@@ -190,7 +191,7 @@ class Log:
             column.cover(start, boundary, Access.PRIVATE if name in DERIVED else Access.READ)
             column.cover(max(start, boundary), stop, self._access_to(name, access))
         if not state.clean and self.columns:
-            self._replay(access)
+            self._replay(access, claimed or read_cursor(self.folder)[0])
         self.end_all_episodes()
 
     def end_all_episodes(self) -> None:
@@ -202,9 +203,8 @@ class Log:
     def _access_to(name: str, access: Access) -> Access:
         return access if access is Access.WRITE or name in DERIVED else Access.READ
 
-    def _replay(self, access: Access) -> None:
+    def _replay(self, access: Access, claimed: Counts | None) -> None:
         state, record = self.state, self.record
-        claimed, _ = read_cursor(self.folder)
         if claimed is None or claimed.head < record.head:
             claimed = state.counts
         stops = {"key_room": UNLIMITED}

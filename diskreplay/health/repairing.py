@@ -1,0 +1,195 @@
+"""repair: make a damaged buffer healthy, and keep all that can be kept.
+
+Every step is one rename, of a file that is already durable. An interrupted repair leaves the buffer no
+worse than it was, and the next one finishes the work.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..errors import DamagedError, FormatError, LockedError
+from ..storage import files, manifest
+from ..storage.arrays import METADATA
+from ..storage.manifest import BACKUP, CONTROL, Manifest
+from ..storage.state import COPIES, CURSOR, writer_lock
+from ..storage.summary import describe
+from ..storage.writer import ID_LEASE, take_custody
+from .aside import SetAside
+from .findings import REMOVE, Findings, Remedy
+from .losses import Losses, count_losses, settle
+from .rewriting import rewrite
+from .survey import Survey, check_manifests
+from .verifying import find_buffer
+
+_RANGES_SHOWN = 20
+
+
+@dataclass
+class RepairReport:
+    """What a repair did, or would do. The counts are the buffer's own; a checkpoint's are in `actions`."""
+
+    actions: list[str] = field(default_factory=list)
+    lost_steps: int = 0
+    lost_episodes: int = 0  # those of which no step is left
+    set_aside: list[str] = field(default_factory=list)
+
+
+def repair(path: str | os.PathLike[str], dry_run: bool = False) -> RepairReport:
+    """Mend everything that `verify` finds. Damaged files go to the buffer's set-aside folder.
+
+    No writer may be live. With `dry_run`, the report is the same and nothing changes.
+    """
+    with files.storage_errors(Path(path)):
+        root = find_buffer(path)
+        with _writers_kept_out(root, dry_run):
+            return _Repair(root, dry_run).run()
+
+
+@contextmanager
+def _writers_kept_out(root: Path, dry_run: bool) -> Iterator[None]:
+    """A lock that is damaged is passed over, as nobody else can take it either."""
+    with ExitStack() as held:
+        if not dry_run:
+            with suppress(DamagedError):
+                held.enter_context(manifest.setup_lock(root))
+        settings = check_manifests(Findings(root)) or Manifest()
+        for index, name in enumerate(settings.writers):
+            with suppress(DamagedError):
+                folder = settings.log_folder(root, index)
+                if writer_lock(folder).is_taken():
+                    raise LockedError(f"{root} has a live writer: close it before a repair")
+                if not dry_run:
+                    held.callback(take_custody(folder, name).release)
+        yield
+
+
+class _Repair:
+    def __init__(self, root: Path, dry_run: bool) -> None:
+        self._root, self._dry_run = root, dry_run
+        self._aside = SetAside(root, dry_run=dry_run)
+        self._report = RepairReport()
+
+    def run(self) -> RepairReport:
+        report, findings = self._report, Findings(self._root)
+        settings = check_manifests(findings)
+        if settings is None:
+            reason = findings.reasons[self._root / METADATA]
+            raise FormatError(
+                f"cannot repair {self._root}: {METADATA} is damaged ({reason}), and so is its backup "
+                f"{CONTROL}/{BACKUP}. Nothing else says what the fields are, so one must come from a copy."
+            )
+        report.lost_steps, report.lost_episodes = self._repair_folder(findings, settings, "")
+        for entry in settings.checkpoints:
+            self._repair_checkpoint(entry["folder"], f"checkpoint {entry['name']!r}: ")
+        report.set_aside = self._aside.paths
+        return report
+
+    def _repair_checkpoint(self, name: str, prefix: str) -> None:
+        findings = Findings(folder := self._root / name)
+        settings = check_manifests(findings) if folder.is_dir() and not folder.is_symlink() else None
+        if settings is None:
+            self._report.actions.append(f"{prefix}drop it, as its folder or both its manifests are damaged")
+            self._aside.take(folder, remove=True)
+        elif not self._repair_folder(findings, settings, prefix)[0]:
+            return
+        if not self._dry_run:
+            parent = manifest.read(self._root)
+            parent.checkpoints = [
+                entry | {"length": describe(folder)["length"]} if entry["folder"] == name else entry
+                for entry in parent.checkpoints
+                if settings or entry["folder"] != name
+            ]
+            manifest.write(self._root, parent)
+
+    def _repair_folder(self, findings: Findings, settings: Manifest, prefix: str) -> tuple[int, int]:
+        """Repair a buffer or a checkpoint. Returns how many steps and episodes are lost."""
+        survey, root = Survey(findings, settings), findings.root
+        if not findings.reasons:
+            return 0, 0
+        if root / METADATA in findings.reasons or root / settings.data in findings.reasons:
+            for folder in manifest.unlisted(root, settings):  # a later manifest may have listed them
+                findings.remedies[folder] = Remedy("set it aside, as the manifest does not list it")
+        rewrites = any(log.needs_rewrite for log in survey.logs)
+        for path in findings.reasons | findings.remedies:
+            remedy = findings.remedies.get(path)
+            words = [findings.reasons.get(path), remedy and remedy.action]
+            if words[0] or (remedy and not remedy.write):
+                self._report.actions.append(
+                    f"{prefix}{path.relative_to(root)}: {'; '.join(filter(None, words))}"
+                )
+        # What blocks the way goes first, and a tree only after the priorities that it shows to be wrong.
+        for path, remedy in sorted(
+            findings.remedies.items(), key=lambda item: (item[1] is not REMOVE, not item[1].write)
+        ):
+            if not (rewrites and path.is_relative_to(root / settings.data)):
+                self._apply(findings, path, remedy)
+        return self._rewrite(survey, prefix) if rewrites else (0, 0)
+
+    def _apply(self, findings: Findings, path: Path, remedy: Remedy) -> None:
+        if path in findings.reasons or not remedy.write:
+            self._aside.take(path, remove=not remedy.write)
+        if remedy.write and not self._dry_run:
+            staging = findings.reach(path).with_name("repairing")
+            files.make_folder(path.parent)
+            remedy.write(staging)
+            files.sync_file(staging)
+            staging.replace(path)
+            files.sync_folder(path.parent)
+
+    def _rewrite(self, survey: Survey, prefix: str) -> tuple[int, int]:
+        root, old = survey.root, survey.manifest
+        if old.schema:
+            settle(survey)
+        losses = [count_losses(log) if old.schema else Losses() for log in survey.logs]
+        self._describe_rewrite(survey, losses, prefix)
+        unused = [log.serial_of(log.record.head) + ID_LEASE for log in survey.logs]
+        unused[: len(old.first_unused)] = map(max, unused, old.first_unused)
+        new = replace(old, first_live=[], first_unused=unused)
+        while new.data == old.data:
+            new.data = new.new_folder("data")
+        if not self._dry_run:
+            for folder in manifest.unlisted(root, old):  # what an interruption left
+                shutil.rmtree(files.subfolder(root, folder.name))
+            try:
+                rewrite(survey, new, [each.kept_steps for each in losses])
+            except BaseException:
+                shutil.rmtree(root / new.data, ignore_errors=True)
+                raise
+        keep = set(survey.findings.reasons).union(*(each.shards for each in losses))
+        keep.update(
+            log.folder / CURSOR / name for log in survey.logs if losses[log.index].ids for name in COPIES
+        )
+        for path in sorted(keep):
+            if path.is_relative_to(root / old.data):
+                self._aside.take(path)
+        if lost_ids := [span for each in losses for span in each.ids]:
+            name = "lost-ids.json" if root == self._root else f"lost-ids-{root.name}.json"
+            self._aside.note(name, json.dumps(lost_ids).encode())
+        if not self._dry_run:
+            manifest.write(root, new)
+            manifest.remove_unlisted(root, new)
+        return sum(each.steps for each in losses), sum(each.episodes for each in losses)
+
+    def _describe_rewrite(self, survey: Survey, losses: list[Losses], prefix: str) -> None:
+        actions = self._report.actions
+        for name, each in zip(survey.manifest.writers, losses, strict=True):
+            if each.steps:
+                spans = [
+                    str(low) if low == high else f"{low}-{high}" for low, high in each.ids[:_RANGES_SHOWN]
+                ]
+                actions.append(
+                    f"{prefix}lose {each.steps} of {each.steps + each.kept_steps} steps"
+                    f"{'' if name is None else f' of writer {name!r}'}, and with them {each.episodes} whole "
+                    f"episode(s): ids {', '.join(spans)}{', ...' * (len(each.ids) > _RANGES_SHOWN)}"
+                )
+        kept = sum(each.kept_steps for each in losses)
+        actions.append(
+            f"{prefix}copy the {kept} sound steps and their priorities to new files, under new ids"
+        )
+        if survey.sidecars and survey.sidecars.tokens.stamp:
+            actions.append(f"{prefix}start the tokens of reward back-propagation again from the rewards")

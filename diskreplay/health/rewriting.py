@@ -1,0 +1,151 @@
+"""Adding the steps that survive to fresh logs, as their writers once did."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..nested import KeyPath, flatten, unflatten
+from ..sampling.assembly import Layout
+from ..storage import files
+from ..storage.append import ACROSS_ENVS, ALONG_TIME
+from ..storage.appender import Appender
+from ..storage.arrays import METADATA, describe_group
+from ..storage.checksum import checksums
+from ..storage.log import room_of
+from ..storage.manifest import Manifest
+from ..storage.native import copy, data_of, kernel, local, words
+from ..storage.records import ENV_SHIFT, Address, Counts, StoreRecord
+from ..storage.rows import as_column, as_log, cell, link_of
+from ..storage.state import State, create_log
+from ..storage.writer import LogWriter
+from .columns import shard_ranges
+from .logs import InspectedLog
+from .losses import fates
+from .sidecars import BLANK_STAMP, torn_updates
+from .structure import KEPT, KEPT_LAST, STAMP
+from .survey import Survey
+
+_BATCH_BYTES = 16 << 20
+
+
+@kernel
+def _restamp(log_address: Address, start: int, count: int, stamps: int) -> None:
+    """Give rows their first times back, which order them among other writers' rows."""
+    log, check = as_log(log_address), local()
+    size = as_column(log.stamps).row_bytes
+    for row in range(start, start + count):
+        copy(cell(log.stamps, row), data_of(stamps) + (row - start) * size, size)
+        checksums(log, row, 1, log.keyframes, check)
+        link_of(log, row).check = words(check)[0]
+
+
+def _calls(envs: list[int]) -> Iterator[tuple[slice, int]]:
+    """Split steps, in order, into runs of one environment or of distinct ones."""
+    start = 0
+    while start < len(envs):
+        stop, seen = start + 1, {envs[start]}
+        along_time = envs[start : start + 2] == [envs[start]] * 2
+        while stop < len(envs) and (envs[stop] in seen) == along_time:
+            seen.add(envs[stop])
+            stop += 1
+        yield slice(start, stop), ALONG_TIME if along_time else ACROSS_ENVS
+        start = stop
+
+
+class _LogCopy:
+    def __init__(self, survey: Survey, old: InspectedLog, settings: Manifest, kept_steps: int) -> None:
+        assert settings.schema and survey.sidecars
+        self._old, self._sidecars, self._store = old, survey.sidecars, StoreRecord()
+        self._layout = Layout(survey, tuple(settings.schema.fields))
+        self._time = 0.0
+        # It ends at the old log's head, so that the count of added steps stays.
+        base, folder = old.record.head - kept_steps, settings.log_folder(survey.root, old.index)
+        lasting = ("seed", "random", "sampled", "stale_updates", "max_priority")
+        counts = Counts(head=base, tail=base, floor=base, discarded=min(old.record.discarded, base))
+        create_log(folder, State(counts, **{name: getattr(old.state, name) for name in lasting}))
+        for name, spec in settings.arrays(old.index).items():
+            for shard in spec.shards(base, base) if room_of(name) == "row_room" else ():
+                (folder / name).mkdir(parents=True)
+                spec.write_shard(folder / name / spec.shard_name(shard))
+        self._writer = writer = LogWriter(survey.root, settings, old.index, self._store)
+        writer.recover()
+        self._appender = Appender(
+            writer.log, settings.schema, lambda **rooms: writer.reserve(rooms, ahead=False), allow_cuts=True
+        )
+        self._priorities = folder.parent / self._sidecars.priorities.folder.relative_to(old.folder.parent)
+
+    def run(self) -> None:
+        old, writer = self._old, self._writer
+        old.record.dead = 0  # the fates say which rows to read
+        size = max(_BATCH_BYTES // self._layout.row_bytes, 1)
+        for first, piece in fates(old):
+            for offset in range(0, len(piece), size):
+                if (part := piece[offset : offset + size]).max() >= KEPT:
+                    self._copy(first + offset, part)
+        writer.log.end_all_episodes()
+        writer.log.record.cut = old.record.cut
+        writer.commit(writer.capture(np.empty(0, np.int64), clean=True))
+        writer.retire()
+
+    def _copy(self, start: int, part: np.ndarray) -> None:
+        old, new, stop, kept = self._old, self._writer.log, start + len(part), part >= KEPT
+        head, ends = new.record.head, part[kept] == KEPT_LAST
+        values = self._read(start, stop, kept)
+        envs = old.columns["links"].read(start, stop)[kept, 3].astype(np.int64) >> ENV_SHIFT
+        for rows, axis in _calls(envs.tolist()):
+            arguments = {"episode_ends": ends[rows]} | (
+                {"env_ids": envs[rows]} if axis == ACROSS_ENVS else {}
+            )
+            call = unflatten((path, array[rows]) for path, array in values.items())
+            self._appender.add(call, axis, int(envs[rows].max()), arguments, None)
+        stamps = self._stamps(start, stop, kept)
+        _restamp(new.address, head, len(stamps), id(stamps))
+        if self._sidecars.priorities.has_files:
+            self._write_priorities(head, self._sidecars.priorities.read(old, start, stop)[kept])
+
+    def _read(self, start: int, stop: int, kept: np.ndarray) -> dict[KeyPath, np.ndarray]:
+        """The steps, with the values that `update` wrote back in place of those that were added."""
+        values = flatten(self._layout.gather(self._old.ids_of(start + np.flatnonzero(kept))))
+        for path, overlay in self._sidecars.overlays.items():
+            cells = overlay.read(self._old, start, stop)
+            updated = (cells[:, :8].any(axis=1) & ~torn_updates(self._old, start, cells))[kept]
+            values[path].reshape(len(updated), -1).view(np.uint8)[updated] = cells[kept][updated, 8:]
+        return values
+
+    def _stamps(self, start: int, stop: int, kept: np.ndarray) -> np.ndarray:
+        """A damaged one gets the time of the step before, and no priority."""
+        old = self._old
+        stamps = old.columns["stamps"].read(start, stop)[kept]
+        damaged = old.harm[start - old.record.floor : stop - old.record.floor][kept] & STAMP != 0
+        times = np.concatenate([[self._time], stamps[:, 0]])
+        stamps[:, 0] = times[np.maximum.accumulate(np.where(damaged, 0, np.arange(1, len(times))))]
+        stamps[damaged, 1:], self._time = -1.0, stamps[-1, 0]
+        return stamps
+
+    def _write_priorities(self, first: int, priorities: np.ndarray) -> None:
+        spec, folder = self._sidecars.priorities.spec, self._priorities / self._old.folder.name
+        if not folder.exists():
+            describe_group(self._priorities.parent)
+            self._priorities.mkdir(exist_ok=True)
+            files.write_new(self._priorities / METADATA, BLANK_STAMP)
+            spec.describe(folder)
+        for shard, start, stop in shard_ranges(spec, first, first + len(priorities)):
+            path, offset = folder / spec.shard_name(shard), (start - (shard << spec.shift)) * spec.row_bytes
+            if not path.exists():
+                spec.write_shard(path)
+            with files.opened(path, os.O_WRONLY) as descriptor:
+                files.write_at(descriptor, priorities[start - first : stop - first].tobytes(), offset)
+
+
+def rewrite(survey: Survey, settings: Manifest, kept_steps: list[int]) -> None:
+    """Fill the data folder of `settings`, durably. Until a manifest names it, it counts for nothing."""
+    folder = files.subfolder(survey.root, settings.data)
+    describe_group(folder)
+    for log in survey.logs:
+        if settings.schema:
+            _LogCopy(survey, log, settings, kept_steps[log.index]).run()
+        else:
+            create_log(settings.log_folder(survey.root, log.index), State())
+    files.sync_tree(folder)
+    files.sync_folder(survey.root)
