@@ -1,6 +1,5 @@
 """Which of a log's steps a rewrite keeps, and which it loses."""
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,9 +39,8 @@ def settle(survey: Survey) -> None:
             log.record.dead = sum(np.count_nonzero(piece == DROPPED) for _, piece in fates(log))
     for log, serial in zip(survey.logs, survey.manifest.first_live, strict=False):
         ledger.evict_to(log.address, log.first_row_from(serial))
-    record, revision = survey.record, ctypes.c_int64()
-    record.revision_cell, record.fault = ctypes.addressof(revision), 0
-    record.capacity = survey.manifest.capacity or UNLIMITED
+    record = survey.record
+    record.capacity, record.fault = survey.manifest.capacity or UNLIMITED, 0
     ledger.refresh(survey.address)
     record.fault = 0  # damaged rows that were evicted
 

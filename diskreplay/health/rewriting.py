@@ -24,7 +24,7 @@ from .logs import InspectedLog
 from .losses import fates
 from .sidecars import BLANK_STAMP, torn_updates
 from .structure import KEPT, KEPT_LAST, STAMP
-from .survey import Survey
+from .survey import Survey, pin_revision
 
 _BATCH_BYTES = 16 << 20
 
@@ -59,6 +59,7 @@ class _LogCopy:
         self._old, self._sidecars, self._store = old, survey.sidecars, StoreRecord()
         self._layout = Layout(survey, tuple(settings.schema.fields))
         self._time = 0.0
+        pin_revision(self._store)
         # It ends at the old log's head, so that the count of added steps stays.
         base, folder = old.record.head - kept_steps, settings.log_folder(survey.root, old.index)
         lasting = ("seed", "random", "sampled", "stale_updates", "max_priority")

@@ -6,6 +6,7 @@ from ..errors import DamagedError
 from ..storage import files, manifest
 from ..storage.arrays import METADATA
 from ..storage.manifest import BACKUP, CONTROL, CONTROL_SPEC, Manifest
+from ..storage.records import StoreRecord
 from ..storage.store import Store
 from .accounts import read_session
 from .findings import Findings, Remedy, rewriting
@@ -41,6 +42,11 @@ def check_manifests(findings: Findings) -> Manifest | None:
     return sound
 
 
+def pin_revision(record: StoreRecord) -> None:
+    """Have the kernels find that the manifest never changes."""
+    record.revision_cell = record.address + StoreRecord.__dict__["revision"].offset
+
+
 class Survey(Store):
     """A view of the logs that damage does not stop. What is wrong goes to `findings`."""
 
@@ -48,6 +54,7 @@ class Survey(Store):
 
     def __init__(self, findings: Findings, settings: Manifest) -> None:
         super().__init__(findings.root, settings)
+        pin_revision(self.record)
         self.findings, control = findings, findings.root / CONTROL
         findings.check_lock(control / "lock")
         findings.check_metadata(control, CONTROL_SPEC)
