@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from . import files
 from .arrays import ArraySpec
 from .records import ColumnRecord
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000
 
 # Python's own mmap keeps a descriptor open for each map, and a large buffer has thousands.
@@ -68,6 +69,9 @@ class Mapping:
             self._unmap(self.address, self.size)
 
 
+Prefault = Callable[[Mapping, int, int], None]  # is told of each range of bytes reserved
+
+
 def map_shard(path: Path, spec: ArraySpec, access: Access) -> Mapping:
     if access is Access.WRITE:
         files.unshare(path)
@@ -113,27 +117,37 @@ class Column:
             if shard not in self._shards:
                 self._install(shard, Mapping(self.path(shard), self.spec.data_bytes, Access.PRIVATE), False)
 
-    def reserve(self, start: int, stop: int, *, ahead: bool = True) -> int:
+    def reserve(self, start: int, stop: int, *, ahead: bool = True, prefault: Prefault | None = None) -> int:
         """Make these rows writable, so that a full disk is an error now and not a SIGBUS later.
 
-        A shard that is not mapped yet starts empty. Returns the row up to which there is room.
+        A shard that is not mapped yet starts empty. Returns the row at which to call again.
         """
-        size = self.spec.data_bytes
-        wanted = stop * self.spec.row_bytes
+        size, row_bytes = self.spec.data_bytes, self.spec.row_bytes
+        wanted = stop * row_bytes
         # The page cache may dirty a whole huge page for one store, so pieces are aligned to them.
-        first_shard, first_byte = divmod(start * self.spec.row_bytes, size)
-        position = max(self._reserved, first_shard * size + first_byte // _HUGE_PAGE * _HUGE_PAGE)
-        while position < wanted:
+        first_shard, first_byte = divmod(start * row_bytes, size)
+        position = max(self._reserved, first_shard * size + first_byte // HUGE_PAGE * HUGE_PAGE)
+        # Staying this far ahead of the rows gives `prefault` time to work.
+        lead = (
+            min(wanted // 16, size // 4, row_bytes << 14, 4 * HUGE_PAGE)
+            if ahead and wanted >= HUGE_PAGE
+            else 0
+        )
+        target = wanted + 2 * lead if position < wanted + lead else 0
+        while position < target:
             shard, begin = divmod(position, size)
-            end = wanted - shard * size
-            if wanted < _HUGE_PAGE:
-                end = max(1 << 14, 1 << end.bit_length())
-            else:
-                end = -(-(end + ahead * min(wanted // 16, 3 * _HUGE_PAGE)) // _HUGE_PAGE) * _HUGE_PAGE
+            end = target - shard * size
+            end = (
+                max(1 << 14, 1 << end.bit_length())
+                if wanted < HUGE_PAGE
+                else -(-end // HUGE_PAGE) * HUGE_PAGE
+            )
             end = min(end, size)
             self._allocate(shard, begin, end)
             position = self._reserved = shard * size + end
-        return position // self.spec.row_bytes
+            if prefault is not None and end - begin >= HUGE_PAGE // 2:
+                prefault(self._shards[shard], begin, end)
+        return (position - lead) // row_bytes
 
     def _allocate(self, shard: int, begin: int, end: int) -> None:
         path = self.path(shard)
@@ -148,7 +162,7 @@ class Column:
         mapping.advise(mmap.MADV_RANDOM)
         if writable or not self.record.sparse_reads:
             # Huge pages make fresh rows and scattered reads cheaper. A small buffer stays small without them.
-            mapping.advise(mmap.MADV_HUGEPAGE, 0 if shard else _HUGE_PAGE)
+            mapping.advise(mmap.MADV_HUGEPAGE, 0 if shard else HUGE_PAGE)
         span = abs(shard - next(iter(self._shards), shard)) + 1
         if span > len(self._table):
             table = np.zeros(2 << span.bit_length(), np.int64)

@@ -15,6 +15,7 @@ from .arrays import METADATA, describe_group
 from .column import Access
 from .log import Log, extent, final_mark, room_of
 from .manifest import Manifest
+from .prefault import Prefaulter
 from .records import CURSOR_SEQUENCE, CURSOR_SESSION, SERIAL_MASK, StoreRecord, Tally
 from .state import TALLY_OFFSET, State, cursor_path, custody_lock, sync_state, write_state, writer_lock
 
@@ -51,6 +52,7 @@ class LogWriter:
         self.durable = self._latest = log.state
         self._described = self._retired = False
         self._alive = writer_lock(log.folder)
+        self._prefaulter = Prefaulter()
         self._first_unused = manifest.first_unused[index] if index < len(manifest.first_unused) else 0
 
     def check_seed(self, seed: int | None) -> None:
@@ -106,6 +108,7 @@ class LogWriter:
     def retire(self) -> None:
         """May be repeated: only the first call that finishes touches the cursor."""
         if not self._retired:
+            self._prefaulter.stop()
             self._alive.release()
             self._new_session(held=False)
             self.log.columns, self._retired = {}, True
@@ -116,11 +119,11 @@ class LogWriter:
 
     def reserve(self, wanted: dict[str, int], *, ahead: bool) -> None:
         """Reserve disk space up to these values of the log's rooms."""
-        record = self.log.record
+        record, prefault = self.log.record, self._prefaulter.submit if ahead else None
         for room, stop in wanted.items():
             if stop > getattr(record, room):
                 reached = [
-                    column.reserve(final_mark(name, self._latest), stop, ahead=ahead)
+                    column.reserve(final_mark(name, self._latest), stop, ahead=ahead, prefault=prefault)
                     for name, column in self.log.columns.items()
                     if room_of(name) == room
                 ]
