@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from .errors import InvalidInputError, NotEnoughDataError
-from .handle import Handle, Options
+from .handle import Handle, Options, check_seed
 from .limiter import RateLimit
 from .nested import Batch, unflatten
 from .sampling.assembly import as_ids
@@ -309,6 +309,7 @@ class ReplayBuffer:
         self, path: str | os.PathLike[str], *, checkpoint: str | None = None, seed: int | None = None
     ) -> "ReplayBuffer":
         """Start an independent buffer from this one or a checkpoint, and open it with the same settings."""
+        check_seed(seed)
         if checkpoint is None:
             with self._handle.access(flush=True) as batches:
                 snapshot.fork(batches.store, Path(path).expanduser().absolute())

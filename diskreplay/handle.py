@@ -102,9 +102,7 @@ class Handle:
             self.close()
 
     def open(self, mode: str, wishes: Wishes, seed: int | None) -> None:
-        if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
-            raise InvalidInputError(f"seed: got {seed!r}, expected a whole number that is not negative")
-        seed, options = None if seed is None else int(seed), self.options
+        seed, options = check_seed(seed), self.options
         with self.lock, files.storage_errors(self.root):
             if mode != "r":
                 opening.create(self.root, wishes, exclusive=mode == "x")
@@ -297,6 +295,12 @@ class Handle:
                     self.batches.store.close()
             finally:
                 self._let_go()
+
+
+def check_seed(seed: int | None) -> int | None:
+    if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
+        raise InvalidInputError(f"seed: got {seed!r}, expected a whole number that is not negative")
+    return None if seed is None else int(seed)
 
 
 def _tallies(store: Store) -> list[Tally]:

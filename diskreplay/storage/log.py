@@ -216,6 +216,8 @@ class Log:
                     column.restore_index(shard)
             if name not in DERIVED:
                 stops[room_of(name)] = min(reached, stops.get(room_of(name), reached))
+        if stops["discard_room"] < claimed.discards:  # rows after a lost discard would bring its episode back
+            stops["row_room"] = record.head
         head = checksum_errors(self.address, record.head, stops["row_room"], stops["key_room"], 0)
         record.episode_room = min(
             max(claimed.episodes, record.episodes), record.episodes + head - record.head

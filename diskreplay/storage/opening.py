@@ -60,6 +60,7 @@ def check_wishes(root: Path, settings: Manifest, wishes: Wishes) -> None:
 def register_writer(root: Path, name: str | None) -> int:
     """The index of a writer's log, which is created if the name is new."""
     with manifest.changing(root) as settings:
+        files.unshare(manifest.revision_path(root))  # now, since a map would keep showing the old file
         if name not in settings.writers:
             if len(settings.writers) == MAX_LOGS:
                 raise InvalidInputError(
