@@ -1,5 +1,6 @@
 """Fills one store after another, since a disk may hold only one, and reads each from a cold cache."""
 
+import resource
 import shutil
 import statistics
 import time
@@ -99,7 +100,7 @@ def _rows(stores: dict[str, Any]) -> list[list[str]]:
 
 def main(
     gigabytes: Annotated[
-        float | None, typer.Option(min=0.01, help="Of each store. Default: 1.5x memory.")
+        float | None, typer.Option(min=0.3, help="Of each store. Default: 1.5x memory.")
     ] = None,
     store: Annotated[list[str] | None, typer.Option(help=f"Only these of {', '.join(STORES)}.")] = None,
     torchrl_python: TorchrlPython = None,
@@ -119,6 +120,8 @@ def main(
     with scratch_folder(scratch, 1.1 * size + 1e9) as folder:
         if shutil.which("fio") is None:
             raise SystemExit("This benchmark needs the fio program. On Debian: apt-get install fio")
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # fio keeps every shard open
         frames.record(pool := folder / "pool.npy")
         stores = {name: _measure(name, pool, size, torchrl_python, rounds, seconds) for name in chosen}
     header = (

@@ -10,7 +10,7 @@ import numpy as np
 import diskreplay as dr
 from diskreplay.nested import Batch
 
-from ..memory import PeakMemory, files_under, load_into_cache
+from ..memory import PeakMemory, load_into_cache
 from ..workload import EXTRA_GOALS, take
 from . import frames
 from .reading import ADDS, BATCH, SEQUENCE_LENGTH, SEQUENCES, Turn, cold_turn
@@ -44,8 +44,11 @@ class ColdBuffer:
         self._buffer.flush()
         self._steps = cycle([take(episode, time) for episode in episodes for time in range(frames.EPISODE)])
 
+    def _shards(self) -> list[Path]:
+        return list(self._path.rglob("c.*"))
+
     def frame_files(self) -> list[Path]:
-        return [path for path in files_under(self._path) if "obs" in str(path.relative_to(self._path))]
+        return [path for path in self._shards() if path.parent.name.startswith("next_obs")]
 
     def peak_memory(self) -> int:
         return self._peak.bytes()
@@ -71,7 +74,7 @@ class ColdBuffer:
 
         add_and_sample()  # compiles
         self._buffer.flush()
-        every, cold = files_under(self._path), self.frame_files()
+        every, cold = self._shards(), self.frame_files()
         if work == "nothing cached":
             cold = every
         # Each batch touches the small columns, so they stay in memory in a long run.

@@ -37,13 +37,9 @@ class MappedPeers:
     def torchrl(self, prefetch: int, seconds: float) -> Turn:
         load_into_cache(set(files_under(self._folder)) - set(self.frame_files()))
         buffer = ReplayBuffer(storage=self._storage, batch_size=BATCH, prefetch=prefetch)
-
-        def drain() -> int:
-            ahead = buffer.stats()["prefetch_queue_size"]
-            buffer.shutdown()
-            return ahead
-
-        return cold_turn(buffer.sample, self.frame_files(), seconds, drain)
+        turn = cold_turn(buffer.sample, self.frame_files(), seconds)
+        buffer.shutdown()  # or its threads would read on into the next turn
+        return turn
 
     def memmap(self, seconds: float) -> Turn:
         rows = np.memmap(self.frame_files()[0], np.uint8, "r").reshape(-1, TRANSITION_BYTES)

@@ -16,6 +16,8 @@ ADDS = 4  # before each of our batches, as in DQN, and timed with it
 TRANSITION_BYTES = (STACK + 1) * FRAME_BYTES
 # A turn stops once it has read this share of the files, so nearly all that it asks for is cold.
 WARM_SHARE = 0.03
+# These bring a reader to its steady state: TorchRL fills its queue, and diskreplay notices the cold.
+UNTIMED_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -24,22 +26,22 @@ class Turn:
     bytes_read: float  # a batch
 
 
-def cold_turn(
-    call: Callable[[], object], files: Sequence[Path], seconds: float, drain: Callable[[], int] = lambda: 0
-) -> Turn:
-    """`drain` waits for the batches that were read ahead, and returns their number."""
+def _allocated(path: Path) -> int:
+    return path.stat().st_blocks * 512
+
+
+def cold_turn(call: Callable[[], object], files: Sequence[Path], seconds: float) -> Turn:
     drop_from_cache(files)
-    allowance = WARM_SHARE * sum(path.stat().st_size for path in files)
+    for _ in range(UNTIMED_BATCHES):
+        call()
+    allowance = WARM_SHARE * sum(map(_allocated, files))
     calls, spent, read, before = 0, 0.0, 0, bytes_read()
     while spent <= seconds and read <= allowance:
         start = time.perf_counter()
         call()
         spent += time.perf_counter() - start
         calls, read = calls + 1, bytes_read() - before
-    start = time.perf_counter()
-    calls += drain()
-    spent += time.perf_counter() - start
-    return Turn(spent / calls, (bytes_read() - before) / calls)
+    return Turn(spent / calls, read / calls)
 
 
 def fio_turn(files: Sequence[Path], seconds: float) -> Turn:
@@ -58,7 +60,8 @@ def fio_turn(files: Sequence[Path], seconds: float) -> Turn:
         "time_based": 1,
         "runtime": f"{max(1, round(seconds * 1000))}ms",
     }
-    names = [str(path).replace(":", r"\:") for path in files if path.stat().st_size >= block]
+    # Reading a hole, as in a shard that is not full yet, would not touch the disk.
+    names = [str(path).replace(":", r"\:") for path in files if _allocated(path) >= path.stat().st_size]
     command = ["fio", "--readonly", "--output-format=json"]
     command += [f"--{name}={value}" for name, value in options.items()]
     command += [f"--filename={name}" for name in names]

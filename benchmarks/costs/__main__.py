@@ -88,7 +88,7 @@ def _life_cycle(case: Case, what: str, folder: Path, shard_bytes: int | None = N
     yield reopen("a clean close", 0.05)
     with Worker("writer", probes.Runner, case, path) as writer:
         writer.call("turn", 0)
-        writer.start("turn", 3600)
+        writer.start("turn", 60)
         time.sleep(3.5)  # past a flush, and most of the way to the next
         writer.kill()
     yield reopen("a kill", 3)

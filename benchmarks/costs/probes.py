@@ -139,5 +139,5 @@ def growth(cases: list[Case], folder: Path) -> dict[str, tuple[float, float]]:
 
 
 def shard_count(path: Path) -> int:
-    """The most files in any one folder of a buffer."""
-    return max(len(names) for _, _, names in os.walk(path))
+    """Of the observations alone. Each other column has shards too."""
+    return len(list(path.rglob("fields/next_obs/c.*")))
