@@ -1,0 +1,324 @@
+"""Random calls on a small buffer, and what it must hold after each, for the tests that break in on them.
+
+Every value of a step follows from its serial number and those before it, so any row can be checked alone.
+"""
+
+import operator
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+import diskreplay as dr
+
+SAMPLERS = (
+    dr.Uniform(),
+    dr.Prioritized(),
+    dr.Prioritized(alpha=1, normalize="buffer"),
+    dr.RewardBackprop(),
+    dr.RewardBackprop(accumulate=operator.add),
+    dr.WindowedRewardBackprop(3),
+)
+CAPACITY, ENVS, STACK = 60, 3, 3
+# How often each call is made.
+CALLS = {
+    "add": 8,
+    "add_batch": 6,
+    "extend": 12,
+    "end_episode": 1,
+    "discard_episode": 2,
+    "sample": 4,
+    "update_priorities": 3,
+    "update": 1,
+    "set_sampler": 1,
+    "flush": 3,
+    "resize": 1,
+    "clear": 0.3,
+    "checkpoint": 1.5,
+    "delete_checkpoint": 1,
+    "restore": 1,
+}
+
+
+def observe(history):
+    frames = (history[..., None] * 31 + np.arange(40) * (history[..., None] % 7 + 1)) % 255 + 1
+    return {"frames": frames.astype(np.uint8), "state": history[..., -1]}
+
+
+def steps_of(history):
+    """The fields of steps, from each one's serial number and the STACK before it in its episode."""
+    serial = history[..., -1]
+    return {
+        "history": history,
+        "obs": observe(history[..., :-1]),
+        "next_obs": observe(history[..., 1:]),
+        "reward": (serial % 5 == 0).astype(np.float32),
+        "terminated": serial % 13 == 0,
+        "memory": np.stack([serial] * 5, axis=-1),
+    }
+
+
+def check_rows(batch):
+    """Each row is one that was added. `memory` may have been negated, as a whole."""
+    expected = steps_of(batch["history"])
+    assert (expected["memory"] > 0).all(), "a row is blank"
+    expected["memory"] = expected["memory"] * np.sign(batch["memory"][..., :1])
+    for name, values in expected.items():
+        np.testing.assert_equal(batch[name], values, err_msg=f"{name} is torn")
+
+
+def open_buffer(path, sampler=SAMPLERS[0], **options):
+    if options.get("mode") != "r" and not (path / "zarr.json").exists():
+        options["capacity"] = CAPACITY
+    return dr.ReplayBuffer(
+        path,
+        fields={"memory": dr.Field((5,), np.int64, mutable=True)},
+        frame_stack=dr.FrameStack(STACK, axis=0, keys=["frames"]),
+        sampler=sampler,
+        **{"shard_bytes": 1024} | options,
+    )
+
+
+@dataclass(frozen=True)
+class Content:
+    serials: tuple = ()
+    capacity: int = CAPACITY
+    checkpoints: dict = field(default_factory=dict)
+    priorities: dict = field(default_factory=dict, compare=False)  # by serial, where one was given
+
+    def keeping(self, serials):
+        serials = tuple(serials)[-self.capacity :]
+        priorities = {serial: self.priorities[serial] for serial in serials if serial in self.priorities}
+        return replace(self, serials=serials, priorities=priorities)
+
+    def with_checkpoint(self, name):
+        return replace(self, checkpoints=self.checkpoints | {name: replace(self, checkpoints={})})
+
+
+@dataclass
+class Call:
+    name: str
+    run: Callable
+    contents: list  # the last is the outcome; a power cut can also leave one of the others
+    flushes: bool = False
+
+
+class Workload:
+    """Plans calls on one open buffer. Whoever runs a plan keeps `content` up to date."""
+
+    def __init__(self, buffer, content, rng, first_serial):
+        self.buffer, self.content, self.rng, self.serial = buffer, content, rng, first_serial
+        self.episodes = {}  # the serials of each environment's open episode
+
+    def plan(self, name=None):
+        if name is None:
+            weights = np.array(list(CALLS.values()))
+            name = str(self.rng.choice(list(CALLS), p=weights / weights.sum()))
+        planned = getattr(self, f"_{name}")()
+        return Call(name, *planned) if planned else self.plan("extend")
+
+    def make(self, *names):
+        for name in names:
+            call = self.plan(name)
+            call.run()
+            self.content = call.contents[-1]
+
+    def resume_after(self, call):
+        """Check that an interrupted call took effect wholly or not at all, and go on from there."""
+        has_checkpoints = "checkpoint" in call.name or call.name == "restore"
+        found = read_content(self.buffer, with_checkpoints=has_checkpoints)
+        if not has_checkpoints:
+            found = replace(found, checkpoints=self.content.checkpoints)
+        check_content(found, [self.content, call.contents[-1]])
+        for env in range(ENVS):
+            self.buffer.end_episode(env)
+        self.content, self.episodes = found, {}
+
+    def _next_history(self, env):
+        self.serial += 1
+        episode = self.episodes.setdefault(env, [])
+        episode.append(self.serial)
+        if self.serial % 13 == 0:
+            del self.episodes[env]
+        return ([-episode[0]] * STACK + episode)[-STACK - 1 :]
+
+    def _adding(self, method, envs, pick=slice(None), **arguments):
+        history = np.array([self._next_history(env) for env in envs])
+        serials, content, contents = history[:, -1].tolist(), self.content, []
+        if self.rng.random() < 0.3:
+            priorities = self.rng.uniform(0.1, 9, len(envs))
+            arguments["priority"] = priorities[pick]
+            given = dict(zip(serials, priorities, strict=True))
+            content = replace(content, priorities=content.priorities | given)
+        for count in range(len(serials)):
+            contents.append(content.keeping([*content.serials, *serials[: count + 1]]))
+        return partial(method, **steps_of(history[pick]), **arguments), contents
+
+    def _env(self):
+        return int(self.rng.integers(ENVS))
+
+    def _add(self):
+        env = self._env()
+        return self._adding(self.buffer.add, [env], 0, env=env)
+
+    def _add_batch(self):
+        return self._adding(self.buffer.add_batch, range(ENVS))
+
+    def _extend(self):
+        env = self._env()
+        return self._adding(self.buffer.extend, [env] * self.rng.integers(1, 40), env=env)
+
+    def _end_episode(self):
+        env = self._env()
+        self.episodes.pop(env, None)
+        return partial(self.buffer.end_episode, env), [self.content]
+
+    def _discard_episode(self):
+        env = self._env()
+        dropped = self.episodes.pop(env, [])
+        kept = self.content.keeping(serial for serial in self.content.serials if serial not in dropped)
+        return partial(self.buffer.discard_episode, env), [kept]
+
+    def _sample(self):
+        def run():
+            for batch in self.buffer.sample(16), self.buffer.sample_sequences(4, 1):
+                check_rows(batch)
+                assert set(batch["history"][..., -1].flat) <= set(self.content.serials)
+
+        return self.content.serials and (run, [self.content])
+
+    def _some_rows(self):
+        offsets = self.rng.permutation(len(self.content.serials))[:8]
+        return self.buffer.ids()[offsets], np.array(self.content.serials, int)[offsets]
+
+    def _update_priorities(self):
+        ids, serials = self._some_rows()
+        values = self.rng.uniform(0.1, 9, len(ids))
+        priorities = self.content.priorities | dict(zip(serials.tolist(), values, strict=True))
+        outcome = replace(self.content, priorities=priorities)
+        return len(ids) and (partial(self.buffer.update_priorities, ids, values), [outcome])
+
+    def _update(self):
+        ids, serials = self._some_rows()
+        memory = -np.stack([serials] * 5, axis=-1)
+        return len(ids) and (partial(self.buffer.update, ids, memory=memory), [self.content])
+
+    def _set_sampler(self):
+        return partial(setattr, self.buffer, "sampler", any_sampler(self.rng)), [self.content]
+
+    def _flush(self):
+        return self.buffer.flush, [self.content], True
+
+    def _close(self):
+        return self.buffer.close, [self.content], True
+
+    def _resize(self):
+        capacity = int(self.rng.integers(20, 2 * CAPACITY))
+        outcome = replace(self.content, capacity=capacity).keeping(self.content.serials)
+        return partial(self.buffer.resize, capacity), [outcome], True
+
+    def _clear(self):
+        return self.buffer.clear, [self.content.keeping(())], True
+
+    def _checkpoint(self):
+        name = str(self.rng.choice(["odd", "even"]))
+        run = partial(self.buffer.checkpoint, name, overwrite=True)
+        return run, [self.content.with_checkpoint(name)], True
+
+    def _delete_checkpoint(self):
+        if not self.content.checkpoints:
+            return None
+        checkpoints = dict(self.content.checkpoints)
+        del checkpoints[name := str(self.rng.choice(list(checkpoints)))]
+        return partial(self.buffer.delete_checkpoint, name), [replace(self.content, checkpoints=checkpoints)]
+
+    def _restore(self):
+        if not self.content.checkpoints:
+            return None
+        name = str(self.rng.choice(list(self.content.checkpoints)))
+        kept = self.content.with_checkpoint(dr.UNDO).checkpoints
+        self.episodes.clear()
+        outcome = replace(self.content.checkpoints[name], checkpoints=kept)
+        return partial(self.buffer.restore, name), [outcome], True
+
+
+def any_sampler(rng):
+    return SAMPLERS[rng.integers(len(SAMPLERS))]
+
+
+def serials_by_id(buffer):
+    ids = buffer.ids()
+    serials = buffer.get(ids)["history"][:, -1] if len(ids) else ids
+    return dict(zip(ids.tolist(), serials.tolist(), strict=True))
+
+
+def note_ids(known, seen):
+    for identifier, serial in seen.items():
+        assert known.setdefault(identifier, serial) == serial, f"id {identifier} was given out twice"
+
+
+def read_content(buffer, *, with_checkpoints=True):
+    """What a buffer holds, after checking each row, each episode and a draw."""
+    checkpoints = {}
+    for name in buffer.checkpoints if with_checkpoints else ():
+        with dr.ReplayBuffer(buffer.path, mode="r", checkpoint=name) as kept:
+            checkpoints[name] = read_content(kept)
+    ids = buffer.ids()
+    assert len(ids) == len(buffer)
+    if not len(ids):
+        return Content((), buffer.capacity, checkpoints)
+    rows = buffer.get(ids)
+    check_rows(rows)
+    serials = rows["history"][:, -1].tolist()
+    steps = next(buffer.scan(order="episode", fields=["history"]))
+    assert sorted(steps["id"]) == ids.tolist()
+    assert len(buffer.episodes) == steps["episode_end"].sum()
+    follows = steps["history"][1:, -2] == steps["history"][:-1, -1]
+    assert (follows == ~steps["episode_end"][:-1]).all(), "episodes were joined or split"
+    priorities, masses = buffer.priorities(ids), buffer.masses(ids)
+    assert ((priorities > 0) & (priorities < 10) & (masses > 0) & (masses < np.inf)).all()
+    if isinstance(buffer.sampler, dr.Prioritized):
+        np.testing.assert_allclose(masses, (priorities + 1e-6) ** buffer.sampler.alpha, rtol=1e-6)
+    batch = buffer.sample(16)
+    check_rows(batch)
+    assert np.isin(batch["id"], ids).all()
+    return Content(tuple(serials), buffer.capacity, checkpoints, dict(zip(serials, priorities, strict=True)))
+
+
+def check_content(found, allowed, *, with_priorities=True):
+    """`found` is one of the allowed contents. Each priority that they all have is from one of them."""
+    assert found in allowed, f"it holds\n{found}\nand nothing from\n{allowed[0]}\nto\n{allowed[-1]}"
+    if with_priorities:
+        matching = [content for content in allowed if content == found]
+        for serial in set(allowed[0].priorities).intersection(*(each.priorities for each in matching)):
+            assert found.priorities[serial] in [each.priorities[serial] for each in matching], serial
+
+
+def check_folder(path, allowed, sampler, known_ids, *, with_priorities=True):
+    """Check a folder that has no writer, without changing it, and return what it holds."""
+    if not (path / "zarr.json").exists():
+        assert allowed[0] == Content(), "the buffer is gone"
+        return Content()
+    with open_buffer(path, sampler, mode="r") as buffer:
+        found = read_content(buffer)
+        note_ids(known_ids, serials_by_id(buffer))
+    check_content(found, allowed, with_priorities=with_priorities)
+    problems = dr.verify(path)
+    assert not problems, problems
+    return found
+
+
+def warm_up(path):
+    """Load every kernel, so that what follows spends its time in the library."""
+    rng = np.random.default_rng(0)
+    for sampler in SAMPLERS:
+        with open_buffer(path, sampler) as buffer:
+            workload = Workload(buffer, Content(), rng, 0)
+            workload.make(
+                "extend", "sample", "update", "update_priorities", "discard_episode", "extend", "flush"
+            )
+            read_content(buffer)
+        check_folder(path, [workload.content], sampler, {})
+        shutil.rmtree(path)
