@@ -32,7 +32,7 @@ def verify(path: str | os.PathLike[str]) -> list[Problem]:
     """
     with files.storage_errors(Path(path)):
         root = find_buffer(path)
-        problems, settings = _verify_folder(root)
+        problems, settings = verify_folder(root)
         for entry in settings.checkpoints if settings else ():
             folder = root / entry["folder"]
             if folder.is_symlink() or not folder.is_dir():
@@ -50,12 +50,12 @@ def verify(path: str | os.PathLike[str]) -> list[Problem]:
 
 def _verify_checkpoint(folder: Path) -> list[Problem]:
     try:
-        return _verify_folder(folder)[0]
+        return verify_folder(folder)[0]
     except FileNotFoundError:  # it is being deleted
         return [Problem(str(folder), "it is missing")]
 
 
-def _verify_folder(root: Path) -> tuple[list[Problem], Manifest | None]:
+def verify_folder(root: Path) -> tuple[list[Problem], Manifest | None]:
     """Beside a writer, a file can go or change in mid-pass. Damage is what several passes agree on."""
     passes: list[list[Problem]] = []
     while True:

@@ -11,6 +11,7 @@ import numpy as np
 from ..storage.arrays import ArraySpec
 from ..storage.checksum import digest
 from ..storage.column import Access, Column
+from ..storage.manifest import Manifest
 from ..storage.native import copy, data_of, kernel, words
 from ..storage.records import MAX_LOGS, NO_ID, Address
 from ..storage.rows import as_store, cell, live_row, log_of
@@ -54,8 +55,8 @@ def _transfer(
     return stale
 
 
-def _spec(store: Store, leaf: Leaf) -> ArraySpec:
-    return ArraySpec((8 + leaf.field.nbytes,), "uint8", store.manifest.shifts[f"fields/{leaf.name}"])
+def overlay_spec(settings: Manifest, leaf: Leaf) -> ArraySpec:
+    return ArraySpec((8 + leaf.field.nbytes,), "uint8", settings.shifts[f"fields/{leaf.name}"])
 
 
 class Overlay:
@@ -73,7 +74,7 @@ class Overlay:
             marks, record = self._marks[log.index], log.record
             if log.index == len(self._columns):
                 folder = sidecar_folder(self._store, f"{overlay_name(self._leaf)}/{log.folder.name}")
-                self._columns.append(Column(folder, _spec(self._store, self._leaf)))
+                self._columns.append(Column(folder, overlay_spec(self._store.manifest, self._leaf)))
             column = self._columns[log.index]
             marks.column, marks.tail = column.record.address, max(marks.tail, record.tail)
             column.release(marks.tail)
@@ -87,7 +88,9 @@ class Overlay:
 class OwnedOverlay(Overlay):
     def __init__(self, store: Store, leaf: Leaf) -> None:
         super().__init__(store, leaf)
-        self.sidecar = Sidecar(store, overlay_name(leaf), _spec(store, leaf), None, owned=True)
+        self.sidecar = Sidecar(
+            store, overlay_name(leaf), overlay_spec(store.manifest, leaf), None, owned=True
+        )
         self._table = self.sidecar.address
 
     def catch_up(self) -> None:

@@ -96,7 +96,7 @@ def _folder_name(name: str) -> str:
     return name
 
 
-def _decode(content: dict[str, Any]) -> Manifest:
+def decode(content: dict[str, Any]) -> Manifest:
     stack = content["frame_stack"] and FrameStack(**content["frame_stack"])
     manifest = Manifest(
         capacity=None if content["capacity"] is None else whole(content["capacity"], 1),
@@ -154,7 +154,7 @@ def read(root: Path, name: str = METADATA) -> Manifest:
     if version and version > FORMAT:
         raise FormatError(f"{path} has format {version}, newer than format {FORMAT}: upgrade diskreplay")
     with files.parsing(path):
-        return _decode(files.unseal(sealed, path))
+        return decode(files.unseal(sealed, path))
 
 
 def setup_lock(root: Path) -> files.FileLock:

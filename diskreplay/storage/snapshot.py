@@ -24,14 +24,18 @@ TREE = "tree"  # the part of it that is rebuilt instead of copied
 _ATTEMPTS = 20
 
 
-def _copy_log(log: Log, state: State, target: Path) -> None:
-    """Write the log as a kill would leave it: its durable state, and the rows up to this view's head."""
-    counts = log.counts()
+def state_of_copy(log: Log, state: State) -> State:
     _, tally = read_cursor(log.folder)
     # A flush of its own has just made a writer's log durable, and nothing is added meanwhile.
     state = replace(state, clean=state.clean or bool(log.record.owned), described=bool(log.columns))
     if not state.clean and state.max_priority < tally.max_priority < float("inf"):
         state.max_priority = tally.max_priority
+    return state
+
+
+def _copy_log(log: Log, state: State, target: Path) -> None:
+    """Write the log as a kill would leave it: its durable state, and the rows up to this view's head."""
+    counts, state = log.counts(), state_of_copy(log, state)
     create_log(target, state, counts)
     for name, column in log.columns.items():
         folder, spec = target / name, column.spec
@@ -97,14 +101,18 @@ def _first_live(store: Store) -> list[int]:
     return [log.serial_of(log.record.tail) for log in store.logs]
 
 
-def _copy_buffer(store: Store, target: Path, **state_changes: Any) -> None:
+def settings_of_copy(store: Store) -> Manifest:
+    return replace(
+        store.manifest, data=Manifest.data, folders=1, checkpoints=[], first_live=_first_live(store)
+    )
+
+
+def copy_buffer(store: Store, target: Path, **state_changes: Any) -> None:
     target.mkdir()
     try:
         _copy_data(store, target / Manifest.data, **state_changes)
         manifest.create_control(target)
-        settings = replace(
-            store.manifest, data=Manifest.data, folders=1, checkpoints=[], first_live=_first_live(store)
-        )
+        settings = settings_of_copy(store)
         files.sync_tree(target)
         manifest.write(target, settings)
         files.sync_folder(target.parent)
@@ -127,7 +135,7 @@ def checkpoint_path(root: Path, name: str) -> Path:
 
 def _add_checkpoint(store: Store, settings: Manifest, name: str) -> None:
     folder = settings.new_folder("checkpoint")
-    _copy_buffer(store, store.root / folder)
+    copy_buffer(store, store.root / folder)
     settings.checkpoints = [entry for entry in settings.checkpoints if entry["name"] != name]
     length = sum(map(len, store.logs))
     settings.checkpoints.append({"name": name, "folder": folder, "time": time.time(), "length": length})
@@ -174,6 +182,6 @@ def fork(store: Store, target: Path) -> None:
     with files.storage_errors(target):
         files.make_folder(target.parent)
         staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-        _copy_buffer(store, staging, seed=None, random=None)
+        copy_buffer(store, staging, seed=None, random=None)
         staging.rename(target)
         files.sync_folder(target.parent)

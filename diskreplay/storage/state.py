@@ -109,7 +109,11 @@ def writer_lock(log_folder: Path) -> files.FileLock:
 
 
 def read_copy(path: Path) -> State:
-    content = files.unseal(files.read_json(path), path)
+    return decode_state(files.read_json(path), path)
+
+
+def decode_state(sealed: object, path: Path) -> State:
+    content = files.unseal(sealed, path)
     with files.parsing(path):
         counts = Counts(*(whole(content["counts"][name]) for name in COUNT_NAMES))
         state = State(**content | {"counts": counts})
