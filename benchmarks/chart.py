@@ -21,7 +21,7 @@ _STYLES = {
 
 
 def draw(results: Sequence[Result], path: Path) -> None:
-    figure = Figure(figsize=(10, 1.5 + 0.32 * len(results)), layout="constrained")
+    figure = Figure(figsize=(10, 1.5 + 0.32 * max(len(results), 6)), layout="constrained")
     axes = figure.subplots()
     for name, (colour, marker) in _STYLES.items():
         points = [(result.medians[name], row) for row, result in enumerate(results) if name in result.medians]
