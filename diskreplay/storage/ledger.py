@@ -22,12 +22,9 @@ from .native import (
 )
 from .records import (
     COUNT_WORDS,
-    CURSOR_HEAD,
-    CURSOR_KEY_FLOOR,
     CURSOR_ROW,
     CURSOR_SEQUENCE,
     CURSOR_SESSION,
-    CURSOR_TAIL,
     DISCARDED,
     ENDED,
     ENDS_EPISODE,
@@ -76,7 +73,8 @@ def publish(address: Address) -> None:
     fence()
     cursor[CURSOR_SEQUENCE] = log.sequence
     fence()
-    cursor[CURSOR_TAIL], cursor[CURSOR_HEAD], cursor[CURSOR_KEY_FLOOR] = log.tail, log.head, log.key_floor
+    cursor[0], cursor[1] = log.tail, log.head  # in the order of CURSOR_RANGE
+    cursor[2], cursor[3], cursor[4] = log.key_floor, log.episode_floor, log.floor
     as_store(log.store).version += 1
 
 

@@ -85,6 +85,10 @@ class Manifest:
             "format": FORMAT,
             "frame_stack": self.frame_stack and asdict(self.frame_stack),
             "declared": fields_to_json(self.declared),
+            "arrays": [  # for readers that have only Zarr
+                {key: getattr(leaf, key) for key in ("path", "name", "shared", "depth", "axis")}
+                for leaf in (self.schema.leaves if self.schema else ())
+            ],
             "fields": self.schema and fields_to_json(self.schema.fields),
         }
         return group_metadata({"diskreplay": files.seal(content)})

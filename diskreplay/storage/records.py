@@ -35,7 +35,8 @@ LAST_SHIFT = 2
 # fills in turn with Counts and a check, and tallies of the writer's sampling.
 CURSOR_ROW = 32
 SLOT_MULTIPLIER = 0x2545F4914F6CDD1D
-CURSOR_TAIL, CURSOR_HEAD, CURSOR_KEY_FLOOR, CURSOR_SEQUENCE, CURSOR_SESSION = range(5)
+CURSOR_RANGE = ("tail", "head", "key_floor", "episode_floor", "floor")
+CURSOR_SEQUENCE, CURSOR_SESSION = 5, 6
 
 # What a kernel found damaged.
 BAD_LINK, BAD_FORWARD, BAD_EPISODE, BAD_STATE, BAD_TREE = range(1, 6)

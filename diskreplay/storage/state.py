@@ -15,11 +15,9 @@ from .files import whole
 from .records import (
     COUNT_NAMES,
     COUNT_WORDS,
-    CURSOR_HEAD,
-    CURSOR_KEY_FLOOR,
+    CURSOR_RANGE,
     CURSOR_ROW,
     CURSOR_SEQUENCE,
-    CURSOR_TAIL,
     MAX_ENVS,
     SLOT_MULTIPLIER,
     Counts,
@@ -198,7 +196,7 @@ def read_cursor(log_folder: Path) -> tuple[Counts | None, Tally]:
 def cursor_rows(state: State, counts: Counts) -> bytes:
     words = [getattr(counts, name) for name in COUNT_NAMES]
     rows = np.zeros((3, CURSOR_ROW), np.int64)
-    rows[0, [CURSOR_TAIL, CURSOR_HEAD, CURSOR_KEY_FLOOR]] = counts.tail, counts.head, counts.key_floor
+    rows[0, : len(CURSOR_RANGE)] = [getattr(counts, name) for name in CURSOR_RANGE]
     rows[1:, : COUNT_WORDS + 1] = [*words, slot_check(words)]
     return rows.tobytes() + bytes(Tally(state.sampled, state.stale_updates, state.max_priority))
 
