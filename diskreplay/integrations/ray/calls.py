@@ -50,7 +50,7 @@ class Calls:
         return answers
 
     def ask(self, method: str, requests: Requests) -> dict[int, Any]:
-        """The answers of the shards that are up. One that hangs costs `patience` once, and is then passed over."""
+        """The answers of the shards that are up. One that hangs is waited for once, then passed over."""
         with self._lock:
             self._overdue = {index: call for index, call in self._overdue.items() if not _is_done(call)}
             calls = {
