@@ -40,6 +40,7 @@ class SamplingState(Companion):
         self._priorities: Priorities | None = None
         self._tokens: Tokens | None = None
         self._tree: SumTree | None = None
+        self._admitting: Sidecar | None = None
         self._overlays: dict[KeyPath, Overlay] = {}
         self._version = -1
         self._resumed = False
@@ -55,8 +56,18 @@ class SamplingState(Companion):
                 self._tokens = None
             self.mass_rule, self.token_rule = mass_rule, token_rule
 
+    def try_out(self) -> None:
+        """Run a new `accumulate` over the stored rewards, so that it cannot fail every later flush."""
+        if self._tree is None and self.token_rule and self.token_rule.accumulate:
+            try:
+                self.catch_up()
+            except BaseException:
+                self._tree = self._tokens = None
+                raise
+
     def _resume(self, schema: Schema) -> None:
         """The owner looks after whatever is on disk, whether or not this run's sampler needs it."""
+        self.store.check_in_place()
         if self.mass_rule is None:
             remove_sidecar(sidecar_folder(self.store, TREE))  # it would go stale
         else:
@@ -82,11 +93,18 @@ class SamplingState(Companion):
         if self._tree is not None:
             self._tree.make_room()
             if self._tokens is not None:
-                self._tokens.catch_up(self._tree.address)
+                self._admit_tokens(self._tokens, self._tree)
             self._tree.catch_up()
         for overlay in self._overlays.values():
             overlay.catch_up()
         self._version = store.record.version
+
+    def _admit_tokens(self, tokens: Tokens, tree: SumTree) -> None:
+        self._admitting = tokens.sidecar  # a bad state that a kernel finds meanwhile is theirs
+        try:
+            tokens.catch_up(tree.address)
+        finally:
+            self._admitting = None
 
     def _attach_priorities(self) -> Priorities:
         if self._priorities is None:
@@ -187,6 +205,6 @@ class SamplingState(Companion):
         if fault == BAD_TREE:
             return DamagedError(sidecar_folder(self.store, TREE), "its sums are not numbers")
         if fault == BAD_STATE:
-            part = self._tokens or self._priorities
-            return part and part.sidecar.damage(log, row)
+            sidecar = self._admitting or self._attach_priorities().sidecar
+            return sidecar.damage(log, row)
         return None
