@@ -299,8 +299,7 @@ class Pair:
         batch = self.buffer.sample_sequences(6, length, **mode)
         starts = [self.by_id[id] for id in batch["id"][:, 0].tolist()]
         assert set(starts) <= allowed.keys()
-        weights = batch.pop("weight", None)
-        self.check_draw(starts, None if weights is None else weights.reshape(len(starts), -1)[:, 0])
+        self.check_draw(starts, batch.pop("weight", None))
         for index, start in enumerate(starts):
             steps, sequence = allowed[start], pick(batch, index)
             goal = self.goal_in(pick(sequence, 0), steps[-1])
