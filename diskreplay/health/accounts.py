@@ -12,6 +12,7 @@ from ..storage.arrays import ArraySpec
 from ..storage.log import extent
 from ..storage.records import (
     COUNT_WORDS,
+    CURSOR_RANGE,
     CURSOR_ROW,
     CURSOR_SEQUENCE,
     CURSOR_SESSION,
@@ -142,5 +143,5 @@ def _check_idle_cursor(path: Path, rows: list[list[int]]) -> None:
     if any(slot[COUNT_WORDS] != slot_check(slot[:COUNT_WORDS]) for slot in rows[1:3]):
         raise DamagedError(path, "its checksum does not match")
     counts = Counts(*rows[1 + rows[0][CURSOR_SEQUENCE] % 2][:COUNT_WORDS])
-    if rows[0][:CURSOR_SEQUENCE] != [counts.tail, counts.head, counts.key_floor]:
+    if rows[0][:CURSOR_SEQUENCE] != [getattr(counts, name) for name in CURSOR_RANGE]:
         raise DamagedError(path, "the live range that it gives Zarr's readers is wrong")
