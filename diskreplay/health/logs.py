@@ -56,7 +56,7 @@ class InspectedLog(Log):
         if accounts.state is None and self.columns:
             find_breaks(self, manifest.first_unused[index : index + 1])
         self._check()
-        if self.needs_rewrite and self.record.head < latest.head:  # recovery stopped at the damage
+        if self.needs_rewrite and not (state.clean or self.has_writer):  # the damage misled the recovery
             self._map(latest)
             self._check()
         if not self.needs_rewrite:
