@@ -67,7 +67,7 @@ class ReplayBuffer:
             raise InvalidInputError(
                 "mode='r' takes no writer or limiter: a reader neither adds nor is counted"
             )
-        root = Path(path).expanduser().absolute()
+        root = Path(os.path.realpath(Path(path).expanduser()))  # a link may be pointed elsewhere later
         wishes = Wishes(
             _optional_whole("capacity", capacity),
             declare(fields or {}),
@@ -79,6 +79,8 @@ class ReplayBuffer:
         options = Options(
             sampler, hindsight, n_step, gamma, min_size, writer, limiter, allow_cuts, flush_interval
         )
+        if wishes.capacity and options.min_size > wishes.capacity:
+            raise InvalidInputError(f"min_size: got {min_size}, expected at most the capacity, {capacity}")
         self._attach(
             Handle(root if checkpoint is None else snapshot.checkpoint_path(root, checkpoint), options)
         )
@@ -87,7 +89,7 @@ class ReplayBuffer:
     def _attach(self, handle: Handle) -> None:
         self._handle = handle
         self.episodes = Episodes(handle.access)
-        handle.close_with(self)
+        handle.close_with(self.episodes)  # which may outlive the buffer, as in a scan
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A buffer that is pickled into a worker becomes a reader there, opened when first used."""
@@ -203,7 +205,7 @@ class ReplayBuffer:
     def get(self, ids: Any, *, fields: Iterable[str] | None = None, n_step: bool = False) -> Batch:
         """These transitions as they were added or, with `n_step`, as the starts of n-step windows."""
         with self._handle.access() as batches:
-            return batches.get(as_ids(ids), fields, ("discount",) if n_step else ())
+            return batches.get(as_ids(ids, self._handle.largest_id), fields, ("discount",) if n_step else ())
 
     def scan(
         self,
@@ -218,7 +220,7 @@ class ReplayBuffer:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities. The last of repeated ids wins; ids that have been evicted are dropped."""
-        ids = as_ids(ids)
+        ids = as_ids(ids, self._handle.largest_id)
         values = as_priorities(priorities, ids.shape)
         with self._handle.lock:
             batches = self._handle.ready()
@@ -229,7 +231,7 @@ class ReplayBuffer:
 
     def priorities(self, ids: Any) -> np.ndarray:
         """Raw priorities, before any exponent."""
-        ids = as_ids(ids)
+        ids = as_ids(ids, self._handle.largest_id)
         with self._handle.access() as batches:
             batches.get(ids, ())
             state = batches.state
@@ -239,14 +241,14 @@ class ReplayBuffer:
 
     def masses(self, ids: Any) -> np.ndarray:
         """The sampler's unnormalised chance of drawing each of these."""
-        ids = as_ids(ids)
+        ids = as_ids(ids, self._handle.largest_id)
         with self._handle.access() as batches:
             batches.get(ids, ())
             return batches.live.masses(ids) if ids.size and batches.state.mass_rule else np.ones(ids.shape)
 
     def update(self, ids: Any, **fields: Any) -> None:
         """Write back fields that were declared mutable. Padding and evicted ids are dropped."""
-        ids, arrays = as_ids(ids), as_arrays(fields)
+        ids, arrays = as_ids(ids, self._handle.largest_id), as_arrays(fields)
         with self._handle.access() as batches:
             self._handle.owner("update")
             stored = batches.schema().fields

@@ -21,9 +21,10 @@ from .sampling.samplers import Sampler, check_number, check_whole
 from .sampling.state import SamplingState
 from .storage import files, manifest, opening, snapshot
 from .storage.append import ACROSS_ENVS, ONE_STEP
+from .storage.appender import wrong_count
 from .storage.inputs import as_array, as_arrays, cast
 from .storage.opening import Wishes
-from .storage.records import MAX_ENVS, Tally
+from .storage.records import MAX_ENVS, SERIAL_BITS, Tally
 from .storage.state import TALLY_OFFSET
 from .storage.store import Companion, Store
 from .storage.writable import WritableStore, check_capacity, random_state
@@ -98,8 +99,8 @@ class Handle:
         weakref.finalize(owner, self._close_if_writing)
 
     def _close_if_writing(self) -> None:
-        if not self.read_only:  # a reader may still serve `episodes`, and holds nothing that needs closing
-            self.close()
+        if not self.read_only:  # a reader holds nothing that needs closing
+            self.close(quietly=True)
 
     def open(self, mode: str, wishes: Wishes, seed: int | None) -> None:
         seed, options = check_seed(seed), self.options
@@ -199,6 +200,8 @@ class Handle:
             self.options.limiter.wait(True, self.totals)
         with self.lock:
             store, batches = self.writable("add"), self.ready()
+            if arguments and axis != ONE_STEP and store.appender is None:
+                _check_lengths(values, arguments)  # before a first write fixes the fields
             if (appender := store.appender_for(values, axis, batches.check_schema)) is None:
                 return
             state = batches.state
@@ -225,8 +228,9 @@ class Handle:
             self.appending = 0
             try:
                 batches.set_sampler(sampler)
+                batches.state.try_out()
                 self.options.sampler = sampler
-            except KeyboardInterrupt:
+            except BaseException:
                 batches.set_sampler(self.options.sampler)
                 raise
 
@@ -241,6 +245,12 @@ class Handle:
             store = self.ready().store
             store.refresh()
             return sum(log.record.head for log in store.logs), sum(tally.sampled for tally in _tallies(store))
+
+    def largest_id(self) -> int:
+        with self.access() as batches:
+            return max(
+                (log.index << SERIAL_BITS) + log.serial_of(log.record.head) for log in batches.store.logs
+            )
 
     def stats(self) -> dict[str, int]:
         with self.access() as batches:
@@ -284,14 +294,17 @@ class Handle:
             self.batches.state.reset()
         self.batches = None
 
-    def close(self) -> None:
+    def close(self, quietly: bool = False) -> None:
+        """With `quietly`, a folder that has been deleted is no error."""
         if self.batches is not None and self.batches.store.is_own_thread():
-            threading.Thread(target=self.close).start()  # the garbage collector can run anywhere
+            threading.Thread(
+                target=self.close, args=(quietly,)
+            ).start()  # the garbage collector can run anywhere
             return
         with self.lock:
             try:
                 self.appending, self.closed = 0, True
-                if self.batches is not None:
+                if self.batches is not None and not (quietly and self.batches.store.is_displaced()):
                     self.batches.store.close()
             finally:
                 self._let_go()
@@ -305,6 +318,13 @@ def check_seed(seed: int | None) -> int | None:
 
 def _tallies(store: Store) -> list[Tally]:
     return [Tally.from_address(log.record.cursor + TALLY_OFFSET) for log in store.logs]
+
+
+def _check_lengths(values: dict[str, Any], arguments: dict[str, np.ndarray]) -> None:
+    steps = next(iter(as_arrays(values).values())).shape[:1]
+    for array in arguments.values():
+        if steps and array.shape != steps:
+            raise wrong_count(steps[0], len(array))
 
 
 def _per_step(name: str, values: Any, dtype: type[np.generic]) -> np.ndarray:

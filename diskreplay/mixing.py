@@ -122,6 +122,9 @@ class Mix:
             raise InvalidInputError(f"{', '.join(sorted(lost))}: the buffers have no such array in common")
         return unflatten((path, _join(path, parts).take(order, 0)) for path in shared)
 
+    def _largest_id(self) -> int:
+        return len(self.buffers) << _SOURCE_SHIFT
+
     def _route(self, ids: np.ndarray) -> list[tuple[ReplayBuffer, np.ndarray, np.ndarray]]:
         """Each buffer that is named, with where its ids are and what it calls them."""
         sources = ids >> _SOURCE_SHIFT
@@ -135,7 +138,7 @@ class Mix:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Pass each priority to its row's buffer. A read-only one keeps it for this process alone."""
-        ids = as_ids(ids)
+        ids = as_ids(ids, self._largest_id)
         values = as_priorities(priorities, ids.shape)
         check_priorities(values)
         for buffer, mask, own_ids in self._route(ids):
@@ -143,7 +146,7 @@ class Mix:
                 buffer.update_priorities(own_ids, values[mask])
 
     def priorities(self, ids: Any) -> np.ndarray:
-        ids = as_ids(ids)
+        ids = as_ids(ids, self._largest_id)
         priorities = np.zeros(ids.shape)
         for buffer, mask, own_ids in self._route(ids):
             priorities[mask] = buffer.priorities(own_ids)

@@ -3,9 +3,10 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar
 
+from .errors import InvalidInputError
 from .sampling.samplers import check_whole
 
 Item = TypeVar("Item")
@@ -38,6 +39,11 @@ class Prefetcher(Generic[Item]):
     """An iterator that a thread keeps up to `depth` items ahead. An error arrives in its item's place."""
 
     def __init__(self, source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> None:
+        if isinstance(source, Mapping) or not (isinstance(source, Iterable) or callable(source)):
+            raise InvalidInputError(
+                f"source: got a {type(source).__name__}, expected batches to iterate over or a function, "
+                "such as lambda: buffer.sample(256)"
+            )
         items = iter(source) if isinstance(source, Iterable) else _calls(source)
         self._ready: queue.SimpleQueue[tuple[Item, BaseException | None]] = queue.SimpleQueue()
         self._slots, stop = threading.Semaphore(check_whole("depth", depth, 1)), threading.Event()

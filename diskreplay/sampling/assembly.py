@@ -1,14 +1,14 @@
 """Describing a batch to the gather kernel, and wrapping what it returns."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from ..errors import InvalidInputError, NotFoundError
 from ..nested import Batch, KeyPath, unflatten
-from ..storage.records import TERMINATED, TRUNCATED
+from ..storage.records import MAX_INT32, TERMINATED, TRUNCATED
 from ..storage.schema import Field, Schema
 from ..storage.store import Store
 from . import gather as kernel
@@ -128,13 +128,18 @@ def _output(schema: Schema, path: KeyPath, n_step: int) -> kernel.Output:
     return kernel.Output(kind=kind, leaf=index, depth=leaf.depth)
 
 
-def as_ids(ids: Any) -> np.ndarray:
-    """A caller's ids as a C-contiguous int64 array."""
+def as_ids(ids: Any, largest: Callable[[], int] = lambda: 0) -> np.ndarray:
+    """A caller's ids as a C-contiguous int64 array. `largest` bounds the ids that were given out."""
     array = np.asarray(ids.detach().cpu() if hasattr(ids, "detach") else ids, order="C")
     if array.dtype != np.int64:
         if array.size and (array.dtype.kind not in "iu"):
             raise InvalidInputError(
                 f"ids: got dtype {array.dtype}, expected the integers of a batch's id column"
+            )
+        if array.size and array.itemsize < 8 and largest() > MAX_INT32:
+            raise InvalidInputError(
+                f"ids: got {array.dtype}, which is too narrow for these ids, expected int64: "
+                "keep the batch's NumPy id column, since JAX cuts integers to 32 bits"
             )
         array = array.astype(np.int64)
     return array

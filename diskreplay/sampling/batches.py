@@ -116,13 +116,14 @@ class Batches:
 
     def _draw(self, rows: Rows, n: int, beta: float | None) -> tuple[np.ndarray, np.ndarray | None]:
         ids, weights = self.sampler.draw(rows, n, beta)
-        if self._is_trusted:
+        if self._is_trusted and not self.store.closed:
             return ids, weights
         ids, name = as_ids(ids).copy(), type(self.sampler).__name__
         weights = None if weights is None else np.array(weights, np.float32)
         if ids.shape != (n,) or (weights is not None and weights.shape != (n,)):
             raise InvalidInputError(f"{name}.draw must return ids and weights (or None) of shape ({n},)")
         if not (drawable := rows.drawable(ids)).all():
+            self.store.raise_fault()
             raise InvalidInputError(
                 f"{name}.draw returned id {ids[~drawable][0]}, which is not `rows.drawable`"
             )
@@ -167,11 +168,9 @@ class Batches:
         )
         starts, weights = self._draw(Rows(self.state, rule, self.get), n, beta)
         ids = np.empty((n, length), np.int64)
-        if (
-            follow_on(self.store.address, id(starts), n, length, int(cross_episodes), ANY_ROW, id(ids))
-            and not pad
-        ):
-            self.store.raise_fault()
+        short = follow_on(self.store.address, id(starts), n, length, int(cross_episodes), ANY_ROW, id(ids))
+        self.store.raise_fault()
+        if short and not pad:
             raise DamagedError(
                 self.store.root / self.store.manifest.data, "an episode's forward links end early"
             )

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import InvalidInputError, NotFoundError
 from ..nested import Batch
+from ..storage.inputs import as_array, cast
 from . import listing
 from .assembly import select
 from .batches import Batches
@@ -53,6 +54,12 @@ def _steps(batches: Batches, table: np.ndarray, size: int) -> Iterator[np.ndarra
             spans = spans[done:]
         if count:
             yield ids[:count]
+
+
+def _as_choice(episodes: Any) -> np.ndarray:
+    """Indices, or a mask, as a flat array."""
+    choice = as_array("episodes", episodes).reshape(-1)
+    return choice if choice.dtype == bool else cast("episodes", choice, np.dtype(np.int64))
 
 
 class Episodes(Sequence[Batch]):
@@ -129,7 +136,7 @@ class Scan(Iterator[Batch]):
             raise InvalidInputError(
                 f"order: got {order!r}, expected 'episode' or, without episodes=, 'arrival'"
             )
-        self._access = episodes._access
+        self._episodes, self._access = episodes, episodes._access  # the first keeps the buffer open
         names = None if fields is None else {fields} if isinstance(fields, str) else set(fields)
         self._with_priority = names is not None and "priority" in names
         self._fields = names and names - {"priority"}
@@ -143,7 +150,7 @@ class Scan(Iterator[Batch]):
             )
             size = batch_size or max(_SCAN_BYTES // (row_bytes + 64), 1)
             try:
-                table = self.table if chosen is None else self.table[np.asarray(chosen, np.int64)]
+                table = self.table if chosen is None else self.table[_as_choice(chosen)]
             except IndexError as error:
                 raise NotFoundError(f"episodes: {error}") from None
             self._pieces = (

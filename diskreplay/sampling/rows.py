@@ -85,15 +85,16 @@ class Rows:
         """The smallest positive mass among live rows if the sampler's rule keeps it, or else 0."""
         return self._state.tree().smallest
 
-    def importance_weights(self, ids: np.ndarray, beta: float) -> np.ndarray:
+    def importance_weights(self, ids: Any, beta: float) -> np.ndarray:
         """(smallest mass / mass) ** beta, with the buffer's smallest if the tree keeps it, or else the batch's."""
-        tree, weights = self._state.tree(), np.empty(len(ids), np.float32)
-        masses = tree.masses(ids)
-        heaps.importance_weights(id(masses), len(ids), tree.smallest, beta, id(weights))
+        tree = self._state.tree()
+        masses = tree.masses(as_ids(ids))
+        weights = np.empty(masses.shape, np.float32)
+        heaps.importance_weights(id(masses), masses.size, tree.smallest, beta, id(weights))
         return weights
 
-    def advance_tokens(self, ids: np.ndarray) -> None:
-        self._state.advance_tokens(ids)
+    def advance_tokens(self, ids: Any) -> None:
+        self._state.advance_tokens(as_ids(ids))
 
     def at(self, offsets: Any) -> np.ndarray:
         """The ids at these offsets from the oldest row, writer after writer. Out of range gives -1."""

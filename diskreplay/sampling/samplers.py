@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,13 @@ from .tokens import TokenRule
 Draw = tuple[np.ndarray, np.ndarray | None]
 
 
+def _plain(value: Any) -> object:
+    """The number in a NumPy, PyTorch or JAX array without axes."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def check_number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    value = value if type(value) is float else _plain(value)
     if not (isinstance(value, (float, Real)) and low <= float(value) <= high and math.isfinite(value)):
         bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
         raise InvalidInputError(f"{name}: got {value!r}, expected a finite number {bounds}")
@@ -29,6 +35,7 @@ def check_whole(name: str, value: object, low: int = 0, high: int = 1 << 43) -> 
     """Floats such as 1e6 are welcome."""
     if type(value) is int and low <= value <= high:
         return value
+    value = _plain(value)
     if isinstance(value, bool) or not (
         isinstance(value, Real) and low <= float(value) <= high and value % 1 == 0
     ):

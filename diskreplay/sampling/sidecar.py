@@ -65,6 +65,7 @@ class Sidecar:
         self, store: Store, name: str, spec: ArraySpec, settings: Any, *, owned: bool, block_shift: int = 0
     ) -> None:
         self.store, self.spec, self.settings, self.owned = store, spec, settings, owned
+        store.check_in_place()
         self.folder = sidecar_folder(store, name)
         self.block_shift = block_shift
         self.columns: list[Column] = []
@@ -111,6 +112,7 @@ class Sidecar:
         self._durable = marks
 
     def _attach(self, log: Log) -> None:
+        self.store.check_in_place()
         record, shift = log.record, self.block_shift
         folder = files.subfolder(self.folder, log.folder.name)
         known = log.index < len(self._durable)
@@ -150,6 +152,7 @@ class Sidecar:
             if not self.owned or marks.tail > marks.room:
                 column.release(marks.tail >> shift)
             with files.storage_errors(self.folder):
+                self.store.check_in_place()
                 marks.room = column.reserve(marks.tail >> shift, -(-stop >> shift)) << shift
         return marks
 

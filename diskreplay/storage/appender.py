@@ -21,6 +21,10 @@ _ENV = np.dtype(kernel.Env)
 Review = Callable[[np.ndarray, np.ndarray], object]
 
 
+def wrong_count(steps: int, values: int) -> InvalidInputError:
+    return InvalidInputError(f"got {steps} steps, but {values} values of env, priority or episode_end")
+
+
 class Appender:
     def __init__(self, log: Log, schema: Schema, make_room: Callable[..., None], allow_cuts: bool) -> None:
         self._log, self._schema, self._make_room = log, schema, make_room
@@ -99,9 +103,7 @@ class Appender:
     def _steps_added(self, outcome: int) -> int:
         record = self.record
         if outcome == kernel.WRONG_COUNT:
-            raise InvalidInputError(
-                f"got {record.need_rows} steps, but {record.argument_count} values of env, priority or episode_end"
-            )
+            raise wrong_count(record.need_rows, record.argument_count)
         if outcome == kernel.REPEATED_ENV:
             raise InvalidInputError(
                 f"env: got {record.failed_env} twice, expected one step of each environment"

@@ -239,6 +239,14 @@ class FileLock:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         return False
 
+    def is_displaced(self) -> bool:
+        """Whether the file that this holds is no longer the one at its path."""
+        try:
+            held = self._descriptor
+            return held is not None and not os.path.samestat(os.fstat(held), os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
     def __enter__(self) -> None:
         self.acquire(wait=True)
 

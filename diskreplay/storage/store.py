@@ -1,20 +1,22 @@
 """All the logs of a buffer, as one view that follows their writers."""
 
+import errno
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from ..errors import ClosedError, DamagedError
+from ..errors import ClosedError, DamagedError, StorageError
 from . import files, ledger, manifest
 from .column import Access, map_shard
 from .log import UNLIMITED, Log
-from .records import MAX_LOGS, StoreRecord
+from .records import MAX_LOGS, LogRecord, StoreRecord
 from .state import writer_lock
 
 _CHORES_NANOSECONDS = 100_000_000
 _LOAD_ATTEMPTS = 20
+_EMPTY_LOG = LogRecord()
 
 
 class Companion:
@@ -172,6 +174,21 @@ class Store:
         with files.storage_errors(self.root):
             self._replace([log for log in others if writer_lock(log.folder).is_taken() != log.has_writer])
 
+    def is_displaced(self) -> bool:
+        """Whether the folder that this writes has left its path, where another buffer may lie by now."""
+        return False
+
+    def check_in_place(self) -> None:
+        """Call before changing files by their names."""
+        if self.closed:
+            self.raise_fault()
+        if self.is_displaced():
+            raise StorageError(
+                errno.ESTALE,
+                "the folder was deleted, moved or replaced while open: open it again",
+                str(self.root),
+            )
+
     def is_own_thread(self) -> bool:
         """Whether the caller runs on a thread that the store started."""
         return False
@@ -182,5 +199,6 @@ class Store:
     def abandon(self) -> None:
         self.closed, self._own = True, None
         self.record.fault = 1  # sends every refresh to raise_fault
+        self._addresses[:] = _EMPTY_LOG.address  # a callback or a signal handler can close it amid a call
         self._install([])
         self.companion = Companion()

@@ -95,6 +95,7 @@ class WritableStore(Store):
         if self.appender is None or self._revision() != self.record.revision:
             self.refresh()
         if self.appender is None:
+            self.check_in_place()
             if self.manifest.schema is None:
                 arrays, lead = as_arrays(values), int(axis != ONE_STEP)
                 schema = Schema(infer(arrays, lead, self.manifest.declared), self.manifest.frame_stack)
@@ -114,6 +115,7 @@ class WritableStore(Store):
     def _make_room(self, **rooms: int) -> None:
         writer = self.writer
         with files.storage_errors(self.root):
+            self.check_in_place()
             self.companion.catch_up()
             try:
                 self._reserve(rooms, ahead=True)
@@ -146,6 +148,9 @@ class WritableStore(Store):
         """While this is held, no flush touches the files."""
         return self._commit_lock
 
+    def is_displaced(self) -> bool:
+        return self._custody is not None and self._custody.is_displaced()
+
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
@@ -170,6 +175,7 @@ class WritableStore(Store):
                 with self._lock:
                     if self.closed:
                         return
+                    self.check_in_place()
                     # The rows are flushed even if the companion cannot follow them, as on a full disk.
                     refusal = self._try_catch_up()
                     if refusal is None:
@@ -183,6 +189,7 @@ class WritableStore(Store):
                 released.clear()  # unmapping takes milliseconds, so it happens outside the lock
                 with self._commit_lock:
                     if not self.closed:
+                        self.check_in_place()
                         self.writer.commit(state)
                         for job in jobs:
                             job()
@@ -214,6 +221,7 @@ class WritableStore(Store):
                 with self._lock:
                     if self.closed:
                         return
+                    self.check_in_place()
                     self.refresh()
                     changed = self.writer.has_changed()
                 now = time.monotonic()
