@@ -24,6 +24,8 @@ EXTRAS = {
     " episode": (kernel.EPISODE, Field((), np.int64)),
 }
 _empty = np.empty
+# Pairs of a leaf that holds a goal, and the leaf of the goal's step to read in its place.
+Swaps = tuple[tuple[KeyPath, KeyPath], ...]
 
 
 def select(schema: Schema, names: Iterable[str] | None) -> tuple[KeyPath, ...]:
@@ -57,6 +59,7 @@ class Layout:
         n_step: int = 1,
         gamma: float = 1.0,
         padded: bool = False,
+        swaps: Swaps = (),
     ) -> None:
         schema = store.manifest.schema
         assert schema is not None
@@ -66,6 +69,8 @@ class Layout:
         self.row_bytes = sum(field.nbytes for field in self.fields)
         self._names = [path[0] for path in self.paths] if all(len(path) == 1 for path in self.paths) else None
         outputs = [_output(schema, path, n_step) for path in paths]
+        for goal, achieved in swaps:
+            outputs[paths.index(goal)].goal_leaf = schema.leaf_index[achieved] + 1
         outputs += [kernel.Output(kind=EXTRAS[name][0], depth=1) for name in extras]
         self._sources = np.empty((sum(output.depth for output in outputs), kernel.CHUNK_ROWS), np.int64)
         position = 0
@@ -81,13 +86,15 @@ class Layout:
             n_step,
             gamma,
             padded,
-            has_runs=n_step == 1 and position == len(outputs),
+            has_runs=n_step == 1 and not swaps and position == len(outputs),
         )
         self._address = self._request.address
         self._shape: tuple[int, ...] | None = None
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
 
-    def gather(self, ids: np.ndarray, last_ids: np.ndarray | None = None) -> Batch:
+    def gather(
+        self, ids: np.ndarray, last_ids: np.ndarray | None = None, goal_ids: np.ndarray | None = None
+    ) -> Batch:
         """The outputs for C-contiguous int64 ids of any shape."""
         if ids.shape != self._shape:
             self._arrays, self._shape = (
@@ -96,7 +103,12 @@ class Layout:
             )
         arrays = [_empty(shape, dtype) for shape, dtype in self._arrays]
         outcome = gather(
-            self._address, id(ids), 0 if last_ids is None else id(last_ids), ids.size, id(arrays)
+            self._address,
+            id(ids),
+            0 if last_ids is None else id(last_ids),
+            0 if goal_ids is None else id(goal_ids),
+            ids.size,
+            id(arrays),
         )
         if outcome != kernel.DONE:
             self._store.raise_fault()

@@ -8,7 +8,7 @@ from ..errors import DamagedError, InvalidInputError, NotEnoughDataError
 from ..nested import Batch, KeyPath, flatten
 from ..storage.schema import Schema
 from . import relabeling
-from .assembly import Layout, as_ids, check_n_step, not_live, select
+from .assembly import Layout, Swaps, as_ids, check_n_step, not_live, select
 from .eligibility import ANY_ROW, NEXT_ALWAYS, NEXT_UNLESS_TERMINAL, Rule
 from .hindsight import Hindsight
 from .rows import Rows
@@ -83,15 +83,17 @@ class Batches:
         extras: tuple[str, ...] = (),
         last_ids: np.ndarray | None = None,
         padded: bool = False,
+        swaps: Swaps = (),
+        goal_ids: np.ndarray | None = None,
     ) -> Batch:
         """These leaves of these rows. Asking for `discount` applies n-step."""
-        key = (paths, extras, padded)
+        key = (paths, extras, padded, swaps)
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
             n_step = self.n_step if "discount" in extras else 1
-            layout = self._layouts[key] = Layout(self.store, paths, extras, n_step, self.gamma, padded)
-        batch = layout.gather(ids, last_ids)
+            layout = self._layouts[key] = Layout(self.store, paths, extras, n_step, self.gamma, padded, swaps)
+        batch = layout.gather(ids, last_ids, goal_ids)
         if self._mutable:
             for path, values in flatten(batch).items():
                 if path in self._mutable and (overlay := self.state.overlay(path)):

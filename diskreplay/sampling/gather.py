@@ -52,6 +52,7 @@ from ..storage.rows import (
     link_of,
     live_row,
     log_of,
+    row_of,
     successor,
 )
 from .cold import announce, start_watching, stop_watching
@@ -73,6 +74,7 @@ class Output(Record):
     leaf: int  # or, for FLAG, the link's bit
     size: int  # bytes a row
     depth: int
+    goal_leaf: int  # one more than the leaf that a relabelled row's goal step supplies instead, or 0
     sources: Address  # scratch for the addresses of a chunk's frames
     target: Address
 
@@ -87,6 +89,8 @@ class Request(Record):
     gamma: float
     padded: int  # whether NO_ID stands for a row of zeros
     has_runs: int  # whether adjacent rows have adjacent bytes in every output
+
+    goal_ids: Address  # for the chunk in hand, or 0
 
 
 as_output = viewer(Output)
@@ -280,12 +284,26 @@ def _copy_runs(request: Request, logs: Address, rows: Address, count: int) -> No
 
 
 @subroutine
+def _find_goals(request: Request, output: Output, count: int) -> None:
+    for index in range(count):
+        identifier = words(request.goal_ids)[index]
+        log = log_of(as_store(request.store), identifier)
+        row = row_of(log, identifier)
+        if row >= 0:
+            source = cell(as_leaf(log.leaves + (output.goal_leaf - 1) * LEAF_BYTES).column, row)
+            words(output.sources)[index] = source
+            _prefetch_row(source, output.size)
+
+
+@subroutine
 def _copy_scattered(request: Request, logs: Address, rows: Address, lasts: Address, count: int) -> None:
     for late in range(2):  # obs goes last, as it has to wait for the links
         for number in range(request.output_count):
             output = as_output(request.outputs + number * _OUTPUT_BYTES)
             if output.kind <= RETURN64 and (output.kind == OBS) == late:
                 _find_sources(output, logs, lasts if output.kind in (LAST, NEXT_OBS) else rows, count)
+                if output.goal_leaf:
+                    _find_goals(request, output, count)
     if as_store(request.store).cold:
         _announce_sources(request, logs, count)
     has_wide = False
@@ -356,7 +374,7 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
 
 
 @kernel
-def gather(address: Address, ids: int, last_ids: int, count: int, arrays: int) -> int:
+def gather(address: Address, ids: int, last_ids: int, goal_ids: int, count: int, arrays: int) -> int:
     """Fill a list of arrays, one for each output. `last_ids`, unless 0, sets where the windows end."""
     request = as_request(address)
     store = as_store(request.store)
@@ -367,6 +385,7 @@ def gather(address: Address, ids: int, last_ids: int, count: int, arrays: int) -
     for start in range(0, count, CHUNK_ROWS):
         size = min(CHUNK_ROWS, count - start)
         lasts = data_of(last_ids) + 8 * start if last_ids else 0
+        request.goal_ids = data_of(goal_ids) + 8 * start if goal_ids else 0
         outcome = _gather_chunk(request, store, data_of(ids) + 8 * start, lasts, size)
         if outcome != DONE:
             outcome += start if outcome >= 0 else 0

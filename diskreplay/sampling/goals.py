@@ -4,7 +4,6 @@ import math
 
 from ..storage.native import (
     LOCAL_WORDS,
-    copy,
     data_of,
     doubles,
     helper,
@@ -112,13 +111,6 @@ def choose_goals(address: Address, ids: int, count: int, goal_ids: int) -> None:
                 if link.step != steps[index] or link.episode != link_of(log, lasts[index]).episode:
                     goal = earlier_row(log, lasts[index], steps[index])
                 out[index] = id_of(log, goal)
-
-
-@kernel
-def put_rows(target: int, stride: int, rows: int, count: int, source: int, size: int) -> None:
-    """target[rows] = source for contiguous rows of `size` bytes, in a tenth of NumPy's time."""
-    for index in range(count):
-        copy(data_of(target) + words(data_of(rows))[index] * stride, data_of(source) + index * size, size)
 
 
 @kernel

@@ -108,43 +108,48 @@ class Hindsight:
                 new_goals = new_goals.reshape(-1, *target.shape[1:])
             if new_goals.dtype != target.dtype:
                 new_goals = cast("goal", new_goals, target.dtype)
-            if (
-                len(rows) == len(new_goals) > 0
-                and new_goals.flags.c_contiguous
-                and target[:1].flags.c_contiguous
-            ):
-                size = new_goals.nbytes // len(rows)
-                goals.put_rows(id(target), target.strides[0], id(rows), len(rows), id(new_goals), size)
-            else:
-                target[rows] = new_goals
+            target[rows] = new_goals
 
-    def judge(
-        self, steps: Batch, rows: np.ndarray, new_goals: np.ndarray, relabeled: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The rewards of some rows under these goals, and their terminated flags unless those stay.
-
-        Of the rows, only those in `relabeled` (by default all) have had their goal changed.
-        """
+    def judge(self, steps: Batch, goal_path: KeyPath) -> None:
+        """Recompute the rewards and flags of a batch's `relabeled` rows, and any rewards that it lacks."""
+        relabeled, choice = steps["relabeled"], self.compute_terminated
+        rows = relabeled.nonzero()[0]
+        if "reward" not in steps:
+            rows, steps["reward"] = np.arange(len(relabeled)), np.zeros(len(relabeled), np.float32)
+        if choice not in (None, "keep") and "terminated" not in steps:
+            steps["terminated"] = np.zeros(len(relabeled), bool)
+        if not len(rows):
+            return
         achieved = self.achieved(steps["next_obs"]).take(rows, 0)
+        wanted = self.desired(steps, goal_path).take(rows, 0)
+        if achieved.shape != wanted.shape and achieved.size == wanted.size:
+            wanted = wanted.reshape(achieved.shape)
         info = {name: map_leaves(lambda array: array.take(rows, 0), steps[name]) for name in self.info}
-        rewards = _one_each("compute_reward", self.compute_reward(achieved, new_goals, info), len(rows))
-        choice, stored = self.compute_terminated, steps.get("terminated")
-        if choice == "keep" or (choice is None and (stored is None or not np.count_nonzero(stored))):
-            return rewards, None
-        before = np.zeros(len(rows), bool) if stored is None else stored[rows]
-        if choice is None:
-            doubtful = before if relabeled is None else before & relabeled
-            if not np.array_equal(achieved[doubtful].ravel(), new_goals[doubtful].ravel(), equal_nan=True):
+        rewards, stored = (
+            _one_each("compute_reward", self.compute_reward(achieved, wanted, info), len(rows)),
+            steps["reward"],
+        )
+        stored.put(
+            rows, rewards if stored.dtype.kind == "f" else cast("compute_reward", rewards, stored.dtype)
+        )
+        ended = steps.get("terminated")
+        if choice == "keep" or ended is None:
+            return
+        if choice is not None:
+            ends = (
+                _one_each("compute_terminated", choice(achieved, wanted, info), len(rows))
+                if callable(choice)
+                else 0
+            )
+            ended.put(rows, np.where(relabeled[rows], ends, ended.take(rows)))
+        elif np.count_nonzero(ended):
+            doubtful = ended.take(rows).astype(bool) & relabeled[rows]
+            if not np.array_equal(achieved[doubtful].astype(wanted.dtype), wanted[doubtful], equal_nan=True):
                 raise InvalidInputError(
-                    "hindsight gave a terminated step a goal that it did not reach, so whether it still ends is "
-                    "unknown. Pass compute_terminated: a batched function, 'keep' if endings do not depend on "
-                    "the goal, or 'never' to always bootstrap."
+                    "hindsight gave a terminated step a goal that it did not reach, so whether it still ends "
+                    "is unknown. Pass compute_terminated: a batched function, 'keep' if endings do not "
+                    "depend on the goal, or 'never' to always bootstrap."
                 )
-            return rewards, None
-        ends = np.zeros(len(rows), bool)
-        if callable(choice):
-            ends = _one_each("compute_terminated", choice(achieved, new_goals, info), len(rows)).astype(bool)
-        return rewards, ends if relabeled is None else np.where(relabeled, ends, before)
 
     def relabel_episode(
         self,
@@ -175,25 +180,9 @@ class Hindsight:
                 raise InvalidInputError("the 'random' strategy needs random_states to relabel an episode")
             new_goals[chosen < 0] = self.achieved(random_states(int(count)))
         steps["relabeled"] = np.arange(len(order)) >= length
-        self.relabel(steps, desired, np.arange(length, len(order)), new_goals)
+        self.set_goals(steps, desired, np.arange(length, len(order)), new_goals)
+        self.judge(steps, desired[0])
         return steps
-
-    def relabel(
-        self, steps: Batch, paths: tuple[KeyPath, ...], rows: np.ndarray, new_goals: np.ndarray
-    ) -> np.ndarray | None:
-        """Give some rows of a batch new goals, with their rewards and flags. Returns the flags, if recomputed."""
-        self.set_goals(steps, paths, rows, new_goals)
-        relabeled, judged = None, rows
-        if "reward" not in steps:
-            new_goals, relabeled = self.desired(steps, paths[0]), steps["relabeled"]
-            judged, steps["reward"] = np.arange(len(relabeled)), np.zeros(len(relabeled), np.float32)
-        if not len(judged):
-            return None
-        rewards, ends = self.judge(steps, judged, new_goals, relabeled)
-        steps["reward"].reshape(len(steps["reward"]))[judged] = rewards
-        if ends is not None:
-            steps.setdefault("terminated", np.zeros(len(steps["reward"]), bool))[judged] = ends
-        return ends
 
 
 def _one_each(name: str, result: Any, count: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from ..errors import InvalidInputError
 from ..nested import Batch, KeyPath, flatten, map_leaves, unflatten
 from ..storage.schema import Schema
 from ..storage.store import Store
+from .assembly import Swaps
 from .eligibility import NEXT_ALWAYS
 from .goals import choose_goals
 from .hindsight import Hindsight
@@ -26,6 +27,16 @@ def check_schema(hindsight: Hindsight, schema: Schema) -> None:
         raise InvalidInputError("hindsight needs one reward a step, or none")
 
 
+def _swaps(hindsight: Hindsight, schema: Schema) -> Swaps:
+    """Where a goal is a whole stored array, the gather reads it straight from the goal's step."""
+    (achieved, *_), desired = hindsight.find(schema.fields)
+    by_key = isinstance(hindsight.achieved_goal, str) and isinstance(hindsight.desired_goal, str)
+    leaves = [schema.leaves[schema.leaf_index[path]] for path in (achieved, *desired)]
+    if by_key and all(leaf.field == leaves[0].field and leaf.depth == 1 for leaf in leaves):
+        return tuple((path, achieved) for path in desired)
+    return ()
+
+
 class Relabeler:
     def __init__(self, hindsight: Hindsight, store: Store, read: Reader, n_step: int, gamma: float) -> None:
         schema = store.manifest.schema
@@ -39,7 +50,7 @@ class Relabeler:
         )
         self._rule = hindsight.goal_rule(store.address, gamma)
         self._achieved, self._desired = hindsight.find(schema.fields)
-        self._has_reward = "reward" in schema.names
+        self._swaps = _swaps(hindsight, schema)
         # What judging a step takes, whichever fields the caller asks for.
         self._needed = tuple(
             path
@@ -49,8 +60,19 @@ class Relabeler:
         )
         self._order = tuple(schema.fields)
 
-    def _goals_of(self, goal_ids: np.ndarray) -> np.ndarray:
-        return self._hindsight.achieved(self._read(self._achieved, goal_ids)["next_obs"])
+    def _with_goals(
+        self,
+        paths: tuple[KeyPath, ...],
+        extras: tuple[str, ...],
+        ids: np.ndarray,
+        goal_ids: np.ndarray,
+        last_ids: np.ndarray | None = None,
+    ) -> Batch:
+        steps = self._read(paths, ids, extras, last_ids, False, self._swaps, goal_ids)
+        if not self._swaps and len(rows := (goal_ids >= 0).nonzero()[0]):
+            goals = self._hindsight.achieved(self._read(self._achieved, goal_ids[rows])["next_obs"])
+            self._hindsight.set_goals(steps, self._desired, rows, goals)
+        return steps
 
     def choose(self, ids: np.ndarray) -> np.ndarray:
         goal_ids = np.empty(len(ids), np.int64)
@@ -70,14 +92,11 @@ class Relabeler:
         read = (
             self._order if paths is None else tuple(p for p in self._order if p in paths or p in self._needed)
         )
-        relabeled = goal_ids >= 0
-        rows = relabeled.nonzero()[0]
-        goals = self._goals_of(goal_ids[rows]) if len(rows) else None
         if self._n_step > 1:
-            batch = self._over_windows(read, extras, ids, relabeled, goals)
+            batch = self._over_windows(read, extras, ids, goal_ids)
         else:
-            batch = self._read(read, ids, extras)
-            self._relabel(batch, relabeled, rows, goals)
+            batch = self._with_goals(read, extras, ids, goal_ids)
+            self._judge(batch, goal_ids >= 0)
             if self._hindsight.compute_terminated not in (None, "keep"):
                 batch["discount"][...] = np.where(batch["terminated"], 0.0, self._gamma)
         if paths is None:
@@ -86,48 +105,33 @@ class Relabeler:
             (path, leaf) for path, leaf in flatten(batch).items() if path in paths or path not in read
         )
 
-    def _relabel(
-        self, steps: Batch, relabeled: np.ndarray, rows: np.ndarray, goals: np.ndarray | None
-    ) -> None:
+    def _judge(self, steps: Batch, relabeled: np.ndarray) -> None:
         steps["relabeled"] = relabeled
-        if goals is None:
-            goals = self._hindsight.desired(steps, self._desired[0])[:0]
-        if self._hindsight.compute_terminated not in (None, "keep") and "terminated" not in steps:
-            steps["terminated"] = np.zeros(len(relabeled), bool)
-        self._hindsight.relabel(steps, self._desired, rows, goals)
+        self._hindsight.judge(steps, self._desired[0])
 
     def _over_windows(
-        self,
-        paths: tuple[KeyPath, ...],
-        extras: tuple[str, ...],
-        ids: np.ndarray,
-        relabeled: np.ndarray,
-        goals: np.ndarray | None,
+        self, paths: tuple[KeyPath, ...], extras: tuple[str, ...], ids: np.ndarray, goal_ids: np.ndarray
     ) -> Batch:
         """Judge every step of each n-step window by its one goal, and stop the window where that ends it."""
         count = len(ids)
         windows = np.empty((count, self._n_step), np.int64)
         follow_on(self._store.address, id(ids), count, self._n_step, 0, NEXT_ALWAYS, id(windows))
         inside = windows >= 0
-        owners = inside.nonzero()[0]
-        steps = self._read(self._needed, windows[inside])
-        rows = relabeled[owners].nonzero()[0]
-        ranks = np.cumsum(relabeled) - 1
-        self._relabel(steps, relabeled[owners], rows, None if goals is None else goals[ranks[owners[rows]]])
+        step_goal_ids = goal_ids[inside.nonzero()[0]]
+        steps = self._with_goals(self._needed, (), windows[inside], step_goal_ids)
+        self._judge(steps, step_goal_ids >= 0)
         rewards, ends = np.zeros(windows.shape), np.zeros(windows.shape, bool)
         rewards[inside], ends[inside] = steps["reward"].reshape(-1), steps.get("terminated", False)
         inside[:, 1:] &= ~np.logical_or.accumulate(ends, axis=1)[:, :-1]
         lengths = inside.sum(axis=1)
         last = (np.arange(count), lengths - 1)
-        batch = self._read(paths, ids, extras, windows[last])
+        batch = self._with_goals(paths, extras, ids, goal_ids, windows[last])
         returns = np.where(inside, rewards, 0.0) @ self._gamma ** np.arange(self._n_step)
         batch.setdefault("reward", np.empty(count, np.float32)).reshape(count)[...] = returns
         if "terminated" in steps:
             batch["terminated"] = ends[last]
         batch["discount"][...] = np.where(ends[last], 0.0, self._gamma**lengths)
-        batch["relabeled"] = relabeled
-        if goals is not None:
-            self._hindsight.set_goals(batch, self._desired, relabeled.nonzero()[0], goals)
+        batch["relabeled"] = goal_ids >= 0
         return batch
 
     def sequences(self, paths: tuple[KeyPath, ...] | None, extras: tuple[str, ...], ids: np.ndarray) -> Batch:
