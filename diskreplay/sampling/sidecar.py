@@ -15,7 +15,7 @@ from ..storage.arrays import METADATA, ArraySpec, describe_group, group_metadata
 from ..storage.column import AdoptingColumn, Column, ScratchColumn
 from ..storage.log import Log
 from ..storage.records import MAX_LOGS, Address, Record, record
-from ..storage.snapshot import SAMPLING
+from ..storage.snapshot import SAMPLING, TREE
 from ..storage.store import Store
 
 
@@ -88,6 +88,8 @@ class Sidecar:
         self._prepared = self._started = self._synced = 0  # serial numbers of flushes
         if owned:
             if not self._keeps:
+                if settings is not None:  # a tree must not outlive the state that it sums
+                    remove_sidecar(sidecar_folder(store, TREE))
                 remove_sidecar(self.folder)
                 describe_group(self.folder.parent)
                 self.folder.mkdir()
