@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 
 from diskreplay.errors import DiskReplayError
 
-from . import browse, health, history, pictures, record, share, stats
+from . import archive, browse, health, history, pictures, record, share, stats
 from .output import examples, print_error
 
 
@@ -59,6 +59,7 @@ app.add_typer(pictures.app)
 app.add_typer(history.app)
 app.add_typer(record.app)
 app.add_typer(share.app)
+app.add_typer(archive.app)
 
 
 def main() -> None:

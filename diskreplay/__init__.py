@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from .formats.destination import staged
     from .formats.exporting import export_dataset
     from .formats.importing import import_dataset
+    from .formats.packing import Packed, pack
+    from .formats.unpacking import unpack
     from .health.findings import Problem
     from .health.repairing import RepairReport, repair
     from .health.verifying import verify
@@ -52,6 +54,8 @@ _EXPORTS = {
     ".formats.combining": ["filter_episodes", "merge"],
     ".formats.exporting": ["export_dataset"],
     ".formats.importing": ["import_dataset"],
+    ".formats.packing": ["Packed", "pack"],
+    ".formats.unpacking": ["unpack"],
     ".formats.destination": ["staged"],
     ".inspection.episodes": ["ENDINGS", "episode_records", "episode_table"],
     ".inspection.gif": ["render_episode"],

@@ -1,0 +1,103 @@
+"""`pack` and `unpack`."""
+
+from dataclasses import asdict
+from json import JSONDecodeError, loads
+from typing import Annotated, Any
+
+import typer
+
+import diskreplay as dr
+
+from .output import BufferPath, Json, Overwrite, counted, examples, format_bytes, print_json, progress, say
+
+app = typer.Typer()
+
+# Not a Path, which would fold the two slashes of a URL into one.
+Archive = Annotated[str, typer.Argument(metavar="ARCHIVE", help="A .zip file, a folder or an fsspec URL.")]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option", "-o", metavar="KEY=VALUE", help="For fsspec, such as anon=true. Repeatable."
+    ),
+]
+
+
+@app.command(
+    epilog=examples(
+        "pack runs/pong pong.zip",
+        "pack runs/pong s3://my-bucket/pong",
+        "pack runs/pong /mnt/backup/pong-1m --checkpoint step-1m",
+    )
+)
+def pack(
+    path: BufferPath,
+    archive: Archive,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Pack this checkpoint instead of the present state.")
+    ] = None,
+    storage_option: StorageOptions = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Write a buffer as a lossless compressed archive.
+
+    Packing a grown buffer to the same folder or bucket sends only what is new.
+    """
+    options = _options(storage_option or [])
+    with progress("Packing") as report:
+        result = dr.pack(
+            path,
+            archive,
+            checkpoint=checkpoint,
+            overwrite=overwrite,
+            storage_options=options,
+            progress=report,
+        )
+    if json:
+        print_json(asdict(result))
+        return
+    say(f"Packed {_extent(result)} into {result.path}")
+    raw, size, sent = map(format_bytes, (result.raw_bytes, result.archive_bytes, result.sent_bytes))
+    say(f"{raw} became {size} ({result.raw_bytes / result.archive_bytes:.1f}x); sent {sent}")
+    for note in result.notes:
+        say(f"note: {note}")
+
+
+@app.command(
+    epilog=examples("unpack pong.zip runs/pong", "unpack s3://public-bucket/pong runs/pong -o anon=true")
+)
+def unpack(
+    archive: Archive,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="The new buffer's folder.")],
+    storage_option: StorageOptions = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Make a buffer from an archive, checking every chunk."""
+    options = _options(storage_option or [])
+    with progress("Unpacking") as report:
+        result = dr.unpack(
+            archive, destination, overwrite=overwrite, storage_options=options, progress=report
+        )
+    if json:
+        print_json(asdict(result))
+    else:
+        say(f"Unpacked {_extent(result)} into {result.path}")
+
+
+def _extent(result: Any) -> str:
+    return f"{counted(result.steps, 'step')} in {counted(result.episodes, 'episode')}"
+
+
+def _options(pairs: list[str]) -> dict[str, Any]:
+    """A value is JSON if it can be, and otherwise text."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise typer.BadParameter("expected KEY=VALUE, such as anon=true", param_hint="--storage-option")
+        try:
+            options[key] = loads(value)
+        except JSONDecodeError:
+            options[key] = value
+    return options
