@@ -156,7 +156,7 @@ def main(
     ]
     publish(out / "shard", header, [shard_row(case, rates[case.name]) for case in cases], {"rates": rates})
     typer.echo(
-        f"\nThe last column is an ESTIMATE, not a measurement: {NODES} shards x one shard's adds a second / 2.\n"
+        f"\nThe last column is only an ESTIMATE: {NODES} shards x one shard's adds a second / 2.\n"
         "It gives each node one shard and the actors that feed it, and leaves half of a shard's time to\n"
         "sampling. Shards never talk to each other, so adding scales with them. Sampling does not: a batch\n"
         "makes three calls to each shard that it touches, so one learner's rate falls as shards are added."

@@ -71,7 +71,7 @@ class Learner:
         return errors
 
 
-@ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=-1)
+@ray.remote(num_cpus=1)
 class Actor:
     def __init__(self, buffer: ShardedBuffer, epsilon: float, seed: int) -> None:
         self.buffer, self.epsilon, self.rng = buffer, epsilon, np.random.default_rng(seed)

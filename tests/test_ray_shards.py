@@ -17,6 +17,7 @@ from serial_steps import EPISODE, assert_true_rows, goal_reward, keys_of, priori
 
 import diskreplay as dr
 from diskreplay.integrations.ray import ShardedBuffer, loopback_only
+from diskreplay.integrations.ray import shard as shard_module
 
 pytestmark = pytest.mark.xdist_group("ray")
 DISKS = ["disk-a", "disk-b"]
@@ -199,6 +200,32 @@ def test_a_write_is_stored_once_whether_its_shard_dies_before_or_after_storing_i
             buffer.extend(**steps(0, np.arange(10) + 10 * after))
             assert pid_of(buffer, 0) != pid
     assert stored(tmp_path / "shard-0")["serial"].tolist() == list(range(20))
+
+
+def test_a_write_that_times_out_says_so_and_is_stored_once_later(cluster, tmp_path):
+    with ShardedBuffer(tmp_path, shards=DISKS[:1]) as buffer:
+        hasty, pid = pickle.loads(pickle.dumps(buffer.writer(0))), pid_of(buffer, 0)
+        hasty._calls.timeout = 0.1
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with pytest.raises(dr.ShardUnavailableError, match=r"waited 0\.1 s for .*shard-0"):
+                hasty.add(**steps(0, 0))
+        finally:
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: len(buffer))
+    assert stored(tmp_path / "shard-0")["serial"].tolist() == [0]
+
+
+def test_short_lived_writers_never_continue_each_others_episodes(cluster, tmp_path):
+    with ShardedBuffer(tmp_path, **UNHURRIED) as buffer:
+        ray.get(inside(buffer, 0, lambda _: setattr(shard_module, "MAX_STREAMS", 2)))
+        for serial in range(5):
+            buffer.writer(0).add(**steps(0, serial))
+        buffer.writer(1).add(**steps(0, 0) | {"serial": 0.0})
+        with pytest.raises(dr.InvalidInputError, match=r"shard 0 stores \['serial int64"):
+            buffer.sample(1000)
+    with dr.ReplayBuffer(tmp_path / "shard-0", mode="r") as shard:
+        assert shard.episodes.table()[["env", "length"]].tolist() == [(0, 1), (1, 1), (0, 1), (1, 1), (0, 1)]
 
 
 def test_shards_die_during_traffic_and_every_row_is_there_once(cluster, tmp_path):

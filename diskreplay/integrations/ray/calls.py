@@ -32,17 +32,17 @@ class Calls:
     def to_all(self, *arguments: Any) -> Requests:
         return dict.fromkeys(range(len(self.actors)), arguments)
 
-    def insist(self, method: str, requests: Requests, *, patiently: bool = False) -> dict[int, Any]:
+    def insist(self, method: str, requests: Requests, *, at_least: float = 0) -> dict[int, Any]:
         """Every shard's answer. Ray sends a call again for as long as its shard keeps dying."""
         calls = {index: getattr(self.actors[index], method).remote(*args) for index, args in requests.items()}
-        answers = {}
+        answers, timeout = {}, self.timeout and max(self.timeout, at_least)
         for index, call in calls.items():
             folder = shard_folder(self.root, index)
             try:
-                answers[index] = _answer(call, None if patiently else self.timeout)
+                answers[index] = _answer(call, timeout)
             except GetTimeoutError:
                 raise ShardUnavailableError(
-                    f"waited {self.timeout:g} s for {folder}, whose shard or node is down; "
+                    f"waited {timeout:g} s for {folder}, whose shard or node is down; "
                     f"if it comes back, it still carries out this {method}, once"
                 ) from None
             except RayActorError as error:

@@ -42,6 +42,7 @@ _OPTIONS = inspect.signature(ReplayBuffer).parameters.keys() - {
     *("path", "capacity", "mode", "writer", "limiter", "checkpoint")
 }
 _RETRY_SECONDS = 0.05
+_STARTUP_SECONDS = 600  # a shard may have to compile its kernels, and recover
 
 
 class ShardedBuffer:
@@ -95,7 +96,7 @@ class ShardedBuffer:
         self.__setstate__({})
         self._is_creator = True
         try:
-            self._calls.insist("stats", self._calls.to_all(), patiently=True)
+            self._calls.insist("stats", self._calls.to_all(), at_least=_STARTUP_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -208,7 +209,7 @@ class ShardedBuffer:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities. Those of evicted steps, and of shards that are down, are dropped."""
-        ids = as_ids(ids)
+        ids = as_ids(ids, lambda: len(self.shards) << _SHARD_SHIFT)
         values = as_priorities(priorities, ids.shape).reshape(ids.shape)
         check_priorities(values)
         shards = self.shard_of(ids)
