@@ -52,6 +52,18 @@ def test_a_handle_on_a_deleted_folder_leaves_its_successor_alone(tmp_path, use):
     assert {file: file.read_bytes() for file in path.rglob("*") if file.is_file()} == before
 
 
+def test_a_reader_moves_on_to_the_buffer_that_replaces_its_own(tmp_path):
+    path = tmp_path / "buffer"
+    with dr.ReplayBuffer(path, 10) as old:
+        walk(old, 40_000)
+        reader = dr.ReplayBuffer(path, mode="r", sampler=dr.Prioritized())
+        assert reader.sample(1)["obs"] >= 39_990
+    shutil.rmtree(path)
+    with dr.ReplayBuffer(path, 10) as new, reader:
+        walk(new, 3, 100)
+        assert set(reader.sample(64)["obs"]) == {100, 101, 102}
+
+
 def test_a_buffer_stays_where_it_was_opened_when_a_link_to_it_is_pointed_elsewhere(tmp_path):
     latest = tmp_path / "latest"
     for run in ("one", "two"):

@@ -1,6 +1,7 @@
 """All the logs of a buffer, as one view that follows their writers."""
 
 import errno
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,6 +54,7 @@ class Store:
         self.record = StoreRecord(logs=self._addresses.ctypes.data, cold=1)
         self.address = self.record.address
         self._own: Log | None = None
+        self._revision_file: os.stat_result | None = None
 
     def load(self, own: Log | None = None) -> None:
         """Map the logs. `own` is the one that this handle writes."""
@@ -64,7 +66,9 @@ class Store:
         """Catch up with other handles. Returns the number of live rows."""
         while (length := ledger.refresh(self.address)) < 0:
             self.raise_fault()
-            if length == ledger.CHORES_DUE:
+            if self._has_successor():
+                self.reload()
+            elif length == ledger.CHORES_DUE:
                 self._do_chores()
             elif self._revision() != self.record.revision:
                 self.reload()
@@ -84,19 +88,30 @@ class Store:
     def _revision(self) -> int:
         return int(self._revision_word[0])
 
+    def _has_successor(self) -> bool:
+        """Whether another buffer has taken the path of the one that this reads."""
+        if self._own is not None or self._revision_file is None:
+            return False
+        try:
+            return not os.path.samestat(self._revision_file, manifest.revision_path(self.root).stat())
+        except OSError:
+            return False
+
     def reload(self) -> None:
         """Read the manifest again, and load the logs that it adds or changes."""
+        is_other = self._has_successor()
         for attempt in reversed(range(_LOAD_ATTEMPTS)):
             mapping = map_shard(manifest.revision_path(self.root), manifest.CONTROL_SPEC, Access.READ)
-            word = mapping.words(1)
+            word, file = mapping.words(1), manifest.revision_path(self.root).stat()
             revision, settings = word[0], manifest.read(self.root)
             try:
-                logs = self._logs_of(settings)
+                logs = self._logs_of(settings, is_other)
                 break
             except DamagedError:
                 if not attempt or word[0] == revision:  # or else a restore took the files away
                     raise
         is_new = (settings.data, bool(settings.schema)) != (self.manifest.data, bool(self.manifest.schema))
+        is_new |= is_other
         if not is_new and self.manifest.schema:
             settings.schema = self.manifest.schema
         record = self.record
@@ -112,10 +127,10 @@ class Store:
             log.record.capacity = record.capacity
         if self._own is not None:
             ledger.commit(self._own.address)
-        record.revision = revision
+        record.revision, self._revision_file = revision, file
 
-    def _logs_of(self, settings: manifest.Manifest) -> list[Log]:
-        kept = self.logs if settings.data == self.manifest.data else []
+    def _logs_of(self, settings: manifest.Manifest, is_other: bool) -> list[Log]:
+        kept = self.logs if settings.data == self.manifest.data and not is_other else []
         logs = []
         for index in range(len(settings.writers)):
             if self._own is not None and index == self._own.index:
