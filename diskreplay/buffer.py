@@ -176,7 +176,7 @@ class ReplayBuffer:
         beta: float | None = None,
         fields: Iterable[str] | None = None,
     ) -> Batch:
-        """The same with axes (n, length), plus mask and is_first. Steps are consecutive in one environment."""
+        """The same with axes (n, length), plus mask and is_first: consecutive steps of one environment."""
         (n, beta), length = self._admit_draw(n, beta), check_whole("length", length, 1, _MAX_BATCH)
         with self._handle.lock:
             batches = self._handle.ready()

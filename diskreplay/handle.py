@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class Options:
 class Handle:
     """Until `open` is called, and again after a fork, it is a reader that opens when first used."""
 
-    _all: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Handle]"] = weakref.WeakSet()
 
     def __init__(self, root: Path, options: Options) -> None:
         self.root, self.options = root, options
@@ -171,7 +171,8 @@ class Handle:
         store = self.ready().store
         if not isinstance(store, WritableStore):
             raise ReadOnlyError(
-                f"cannot {action}: this handle on {self.root} only reads (it has mode='r', or crossed a fork or a "
+                f"cannot {action}: this handle on {self.root} only reads (it has mode='r', or "
+                "crossed a fork or a "
                 "pickle); another process adds by opening the folder with a writer= name"
             )
         return store

@@ -15,7 +15,7 @@ Totals = Callable[[], tuple[int, int]]
 class RateLimit:
     """Hold the samples drawn near `samples_per_insert` times the steps added beyond the first `min_size`.
 
-    Whichever side is more than `tolerance` samples ahead waits, for at most `timeout` seconds (None: for ever).
+    Whichever side is more than `tolerance` samples ahead waits, for at most `timeout` seconds, if set.
     A call that may start goes through whole, so no batch size can deadlock the two sides.
     """
 
@@ -40,7 +40,8 @@ class RateLimit:
             if self.timeout is not None and time.monotonic() - started >= self.timeout:
                 raise RateLimitError(
                     f"{'add' if adding else 'sample'} waited {self.timeout:g} s for "
-                    f"{'the learner to sample' if adding else 'actors to add'} more: {counts[0]} steps were added "
+                    f"{'the learner to sample' if adding else 'actors to add'} more: "
+                    f"{counts[0]} steps were added "
                     f"and {counts[1]} sampled, under {self}"
                 )
             time.sleep(pause)

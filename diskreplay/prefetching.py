@@ -82,5 +82,5 @@ class Prefetcher(Generic[Item]):
 
 
 def prefetch(source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> Prefetcher[Item]:
-    """Iterate over the results of a function, such as `lambda: buffer.sample(256)`, drawn ahead in a thread."""
+    """Iterate over a function's results, such as `lambda: buffer.sample(256)`, drawn ahead in a thread."""
     return Prefetcher(source, depth)

@@ -44,7 +44,7 @@ def play(buffer, axis, steps, seed=0):
 
 
 @pytest.mark.parametrize(("axis", "frame_stack"), [(0, None), (0, 4), (-1, 4)])
-def test_the_recipe_rebuilds_a_live_buffer_that_has_evicted_rows(tmp_path, read_transitions, axis, frame_stack):
+def test_the_recipe_rebuilds_a_live_buffer_after_eviction(tmp_path, read_transitions, axis, frame_stack):
     with dr.ReplayBuffer(tmp_path, 150, frame_stack=frame_stack, shard_bytes=512) as buffer:
         play(buffer, axis, 700)
         buffer.flush()

@@ -335,3 +335,23 @@ def test_four_writers_and_a_learner_survive_random_kills():
     result = subprocess.run([sys.executable, script, "--kills", "20"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "survived 20 kills" in result.stdout
+
+
+DISCARDING_WRITER = """
+import sys, diskreplay as dr
+buffer = dr.ReplayBuffer(sys.argv[1], writer="discarding")
+for step in range(300_000):
+    buffer.add(obs=step, next_obs=step + 1, terminated=step % 37 == 36)
+    if step % 23 == 22:
+        buffer.discard_episode()
+"""
+
+
+def test_drawing_beside_a_writer_that_keeps_discarding(tmp_path):
+    with dr.ReplayBuffer(tmp_path, 300, sampler=dr.Prioritized()) as learner:
+        learner.extend(obs=np.arange(100), next_obs=np.arange(1, 101), terminated=np.zeros(100, bool))
+        with subprocess.Popen([sys.executable, "-c", DISCARDING_WRITER, tmp_path]) as actor:
+            while actor.poll() is None:
+                for batch in learner.sample(256), learner.sample_sequences(8, 4, pad=True), *learner.scan():
+                    assert (batch["next_obs"] == batch["obs"] + (batch["id"] >= 0)).all()
+        assert actor.returncode == 0 and learner.stats()["discarded"] > 0

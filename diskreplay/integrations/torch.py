@@ -75,7 +75,7 @@ class ReplayDataset(torch.utils.data.IterableDataset[Batch]):
         for buffer in self.buffer.buffers if isinstance(self.buffer, Mix) else [self.buffer]:
             if buffer.sampler.mass_rule() is not None and not self.frozen_priorities:
                 raise InvalidInputError(
-                    f"{type(buffer.sampler).__name__} under DataLoader workers would never see this process's "
+                    f"{type(buffer.sampler).__name__} under DataLoader workers would never see the "
                     "priority updates: use num_workers=0 with dr.prefetch, or pass frozen_priorities=True"
                 )
         if seed != self._worker_seed:  # a persistent worker keeps its seed, and must not repeat its epoch

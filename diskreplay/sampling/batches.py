@@ -19,6 +19,7 @@ from .state import SamplingState
 _TRUSTED = (Uniform, Prioritized, RewardBackprop, WindowedRewardBackprop)
 _DISCOUNT, _SEQUENCE_EXTRAS = ("discount",), ("discount", "is_first")
 _MAX_LAYOUTS = 64
+_SEQUENCE_ATTEMPTS = 20
 
 
 class Batches:
@@ -101,6 +102,15 @@ class Batches:
         return batch
 
     def get(self, ids: np.ndarray, fields: Iterable[str] | None, extras: tuple[str, ...] = ()) -> Batch:
+        """The rows of a caller's ids, which must be live."""
+        if any(log.record.dead for log in self.store.logs) and not (live := self.live.drawable(ids)).all():
+            raise not_live(ids[~live].flat[0])
+        return self.get_listed(ids, fields, extras)
+
+    def get_listed(
+        self, ids: np.ndarray, fields: Iterable[str] | None, extras: tuple[str, ...] = ()
+    ) -> Batch:
+        """The rows of ids that were live a moment ago. Another writer may have discarded them since."""
         if self.store.manifest.schema is None:
             if ids.size:
                 raise not_live(ids.flat[0])
@@ -168,14 +178,17 @@ class Batches:
         rule = Rule(
             self.store.address, needs_next, relabeler is not None, 1 if pad else length, cross_episodes
         )
-        starts, weights = self._draw(Rows(self.state, rule, self.get), n, beta)
-        ids = np.empty((n, length), np.int64)
-        short = follow_on(self.store.address, id(starts), n, length, int(cross_episodes), ANY_ROW, id(ids))
-        self.store.raise_fault()
-        if short and not pad:
-            raise DamagedError(
-                self.store.root / self.store.manifest.data, "an episode's forward links end early"
+        rows, ids = Rows(self.state, rule, self.get), np.empty((n, length), np.int64)
+        for _ in range(_SEQUENCE_ATTEMPTS):  # another writer's discard or recovery can cut a sequence short
+            starts, weights = self._draw(rows, n, beta)
+            short = follow_on(
+                self.store.address, id(starts), n, length, int(cross_episodes), ANY_ROW, id(ids)
             )
+            self.store.raise_fault()
+            if pad or not short:
+                break
+        else:
+            raise DamagedError(self.store.root / self.store.manifest.data, "its forward links end early")
         if relabeler is not None:
             batch = relabeler.sequences(paths, _SEQUENCE_EXTRAS, ids)
         else:

@@ -109,10 +109,10 @@ class Episodes(Sequence[Batch]):
 
     def get(self, index: int, fields: Iterable[str] | None = None) -> Batch:
         with self._access() as batches:
-            return batches.get(self._ids(batches, index), fields)
+            return batches.get_listed(self._ids(batches, index), fields)
 
     def table(self) -> np.ndarray:
-        """A structured array with a row for each episode. `length` counts live steps, from `first_step` on."""
+        """A structured array, a row an episode. `length` counts live steps, from `first_step` on."""
         with self._access() as batches:
             return _table(batches, self._keys(batches))
 
@@ -163,7 +163,7 @@ class Scan(Iterator[Batch]):
                 raise NotFoundError(f"{batches.store.root} was restored to a checkpoint during the scan")
             ids = next(self._pieces, None)
             if ids is not None:
-                piece = batches.get(ids, self._fields, ("env", " step", " episode"))
+                piece = batches.get_listed(ids, self._fields, ("env", " step", " episode"))
                 if self._with_priority:
                     piece["priority"] = batches.state.priorities().read(ids)
         if ids is None:

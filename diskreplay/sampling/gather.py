@@ -50,7 +50,6 @@ from ..storage.rows import (
     find_frames,
     layout_of,
     link_of,
-    live_row,
     log_of,
     row_of,
     successor,
@@ -255,7 +254,7 @@ def _compute(
 
 @subroutine
 def _copy_runs(request: Request, logs: Address, rows: Address, count: int) -> None:
-    """Copy the outputs of unstacked leaves a run of adjacent steps at a time, as suits sequences and scans."""
+    """Copy unstacked leaves a run of adjacent steps at a time, as suits sequences and scans."""
     run_logs, run_rows, lengths, runs, extendable = local(), local(), words(local()), 0, False
     for index in range(count):
         address, row = words(logs)[index], words(rows)[index]
@@ -335,7 +334,7 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
     for index in range(count):
         identifier = words(ids)[index]
         log = log_of(store, identifier)
-        row = live_row(log, identifier)
+        row = row_of(log, identifier)
         words(logs)[index], words(rows)[index] = words(store.logs)[log.index], row
         if row >= 0:
             link = cell(log.links, row)
@@ -353,7 +352,7 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
         log, row = as_log(words(logs)[index]), words(rows)[index]
         if row >= 0:
             row = (
-                max(row, live_row(log, words(last_ids)[index]))
+                max(row, row_of(log, words(last_ids)[index]))
                 if last_ids
                 else _window_end(log, row, request.n_step)
             )

@@ -28,7 +28,6 @@ from ..storage.rows import (
     fault,
     id_of,
     is_discarded,
-    live_row,
     log_of,
     row_of,
 )
@@ -319,7 +318,7 @@ def read_masses(address: Address, ids: int, count: int, masses: int) -> int:
     for index in range(count):
         identifier = words(data_of(ids))[index]
         log = log_of(as_store(tree.store), identifier)
-        row = live_row(log, identifier)
+        row = row_of(log, identifier)
         if row < 0:
             return index
         doubles(data_of(masses))[index] = doubles(_leaf_of(tree, log, row))[0]

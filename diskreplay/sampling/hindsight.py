@@ -103,7 +103,8 @@ class Hindsight:
             if new_goals.shape[1:] != target.shape[1:]:
                 if not new_goals[:1].size == target[:1].size == 1:
                     raise InvalidInputError(
-                        f"hindsight: achieved goals have shape {new_goals.shape[1:]}, but desired ones {target.shape[1:]}"
+                        f"hindsight: achieved goals have shape {new_goals.shape[1:]}, "
+                        f"but desired ones {target.shape[1:]}"
                     )
                 new_goals = new_goals.reshape(-1, *target.shape[1:])
             if new_goals.dtype != target.dtype:

@@ -101,7 +101,7 @@ def summarize(store: Address, keys: int, count: int, summaries: int) -> None:
 
 @kernel
 def list_steps(store: Address, spans: int, span_count: int, ids: int, room: int) -> int:
-    """List the live steps of (next id, last id) spans, advancing them. A finished span's last id becomes -1."""
+    """List the live steps of (next id, last id) spans, advancing them. A finished one's last id is -1."""
     count = 0
     for index in range(span_count):
         span = words(data_of(spans) + 16 * index)

@@ -31,7 +31,7 @@ def overlay_name(leaf: Leaf) -> str:
 def _transfer(
     store: Address, table: Address, ids: int, count: int, values: int, size: int, scratch: int
 ) -> int:
-    """Write an array to the overlay or, given scratch for one value, read it. Returns how many ids were no longer live."""
+    """Write an array to the overlay or, given scratch for one value, read it. Counts the stale ids."""
     stale = 0
     for index in range(count):
         identifier, value = words(data_of(ids))[index], data_of(values) + index * size

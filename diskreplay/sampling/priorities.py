@@ -10,7 +10,7 @@ from ..storage.inputs import as_array
 from ..storage.log import Log
 from ..storage.native import LOCAL_WORDS, data_of, doubles, helper, kernel, local, prefetch, viewer, words
 from ..storage.records import BAD_STATE, NO_ID, SERIAL_BITS, Address, Tally
-from ..storage.rows import as_column, as_log, as_store, cell, fault, id_of, live_row, log_of
+from ..storage.rows import as_column, as_log, as_store, cell, fault, id_of, live_row, log_of, row_of
 from ..storage.store import Store
 from .assembly import not_live
 from .heaps import as_tree, marks_of, touch
@@ -96,7 +96,7 @@ def _read(store: Address, table: Address, ids: int, count: int, priorities: int)
     for index in range(count):
         identifier = words(data_of(ids))[index]
         log = log_of(as_store(store), identifier)
-        row = live_row(log, identifier)
+        row = row_of(log, identifier)
         if row < 0:
             return index
         priority = doubles(cell(marks_of(table, log).column, row))[0]

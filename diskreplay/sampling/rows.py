@@ -58,16 +58,16 @@ class Rows:
         masses = np.ones(len(ids)) if masses_of is None else masses_of(ids)
         available = np.count_nonzero(masses > 0)
         if available < (1 if replace else n):
-            rule = self.rule
-            needs = ["a positive priority"] * int(available < len(ids)) + [
-                "an ended episode"
-            ] * rule.ended_only
-            needs += [f"{rule.length} steps in a row"] * (rule.length > 1)
+            needs = {
+                "a positive priority": available < len(ids),
+                "an ended episode": self.rule.ended_only,
+                f"{self.rule.length} steps in a row": self.rule.length > 1,
+            }
+            reasons = " and ".join(need for need, applies in needs.items() if applies)
             raise NotEnoughDataError(
-                f"cannot draw {n}{'' if replace else ' distinct'} from {self._store.root}: {available} of its "
-                f"{sum(map(len, self._store.logs))} steps can be drawn"
-                + f" (each needs {' and '.join(needs)})"
-                * bool(needs)
+                f"cannot draw {n}{'' if replace else ' distinct'} from {self._store.root}: {available} of "
+                f"its {sum(map(len, self._store.logs))} steps can be drawn"
+                + (f" (each needs {reasons})" if reasons else "")
             )
         return self.rng.choice(ids, n, replace=replace, p=masses / masses.sum())
 
@@ -86,7 +86,7 @@ class Rows:
         return self._state.tree().smallest
 
     def importance_weights(self, ids: Any, beta: float) -> np.ndarray:
-        """(smallest mass / mass) ** beta, with the buffer's smallest if the tree keeps it, or else the batch's."""
+        """(smallest mass / mass) ** beta, with the buffer's smallest if that is kept, or else the batch's."""
         tree = self._state.tree()
         masses = tree.masses(as_ids(ids))
         weights = np.empty(masses.shape, np.float32)

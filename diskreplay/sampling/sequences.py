@@ -2,7 +2,7 @@
 
 from ..storage.native import LOCAL_WORDS, data_of, helper, kernel, local, words
 from ..storage.records import NO_ID, Address, LogRecord
-from ..storage.rows import as_store, id_of, link_of, live_row, log_of, successor
+from ..storage.rows import as_store, id_of, link_of, log_of, row_of, successor
 from .eligibility import lacks_next
 
 _LISTED = -2  # in place of a row: the sequence is written out already
@@ -28,7 +28,7 @@ def follow_on(
         out, scattered = words(data_of(ids) + 8 * first * length), False
         for index in range(size):
             log = log_of(store, identifiers[index])
-            rows[index] = row = live_row(log, identifiers[index])
+            rows[index] = row = row_of(log, identifiers[index])
             if (
                 row >= 0
                 and _is_adjacent(log, row, row + length - 1)

@@ -48,7 +48,7 @@ def remove_sidecar(folder: Path) -> None:
 
 
 def read_stamp(folder: Path) -> dict[str, Any] | None:
-    """The settings, whether it was closed cleanly, and each log's (tail, durable head, its serial, discards)."""
+    """The settings, whether it closed cleanly, and each log's (tail, durable head, its serial, discards)."""
     path = folder / METADATA
     if not path.exists():
         return None

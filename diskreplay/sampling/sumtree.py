@@ -59,7 +59,8 @@ class SumTree:
             heaps.catch_up(self.address, log.address)
 
     def _build_top(self, blocks: list[tuple[int, int]]) -> None:
-        self._blocks, slots = None, []
+        self._blocks = None
+        slots: list[np.ndarray] = []
         for index, (first, stop) in enumerate(blocks):
             numbers = np.arange(first, stop)
             self._first_slots[index] = sum(map(len, slots)) - first

@@ -146,7 +146,7 @@ class Tokens:
         self.rule, self._store = rule, store
         function = rule.accumulate
         settings = vars(rule) | {
-            "accumulate": function and getattr(function, "__name__", type(function).__name__)
+            "accumulate": None if function is None else getattr(function, "__name__", type(function).__name__)
         }
         self.sidecar = Sidecar(store, TOKENS, row_spec(store, (2,)), settings, owned=owned)
         self._walk = Walk(store.address, self.sidecar.address, rule.boost, rule.decay, rule.window)
@@ -167,7 +167,8 @@ class Tokens:
 
     def accumulated(self, log: Log, previous: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         """The values of the rows that come next, each of which follows a row in `previous`, or none."""
-        rule, marks, values = self.rule, self.sidecar.marks[log.index], []
+        rule, marks = self.rule, self.sidecar.marks[log.index]
+        values: list[float] = []
         assert rule.accumulate is not None
         for row, reward in zip(previous.tolist(), rewards.reshape(-1).tolist(), strict=True):
             before = rule.initial
@@ -178,7 +179,8 @@ class Tokens:
             values.append(float(rule.accumulate(before, reward)))
             if not 0 < values[-1] + rule.bias < math.inf:
                 raise InvalidInputError(
-                    f"reward: {reward} makes the base {values[-1] + rule.bias} (accumulated {values[-1]} plus bias "
+                    f"reward: {reward} makes the base {values[-1] + rule.bias} "
+                    f"(accumulated {values[-1]} plus bias "
                     f"{rule.bias}), expected a positive one"
                 )
         return np.array(values)

@@ -114,7 +114,7 @@ def checksums(log: LogRecord, row: int, count: int, key_stop: int, sums: Address
 
 @kernel
 def checksum_errors(log_address: Address, start: int, stop: int, key_stop: int, errors: int) -> int:
-    """Fill an array with each row's stored checksum minus its true one. Returns the first bad row, or `stop`."""
+    """Fill `errors`, unless 0, with stored minus true checksums. Returns the first bad row, or `stop`."""
     log, sums, row, first_bad = as_log(log_address), local(), start, stop
     while row < stop:
         count = block_length(log, row, stop)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import DamagedError, DiskReplayError, StorageError
 
@@ -198,7 +198,7 @@ def make_folder(path: Path) -> None:
 class FileLock:
     """An exclusive flock that ends with its process: a forked child does not keep it alive."""
 
-    _held: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
+    _held: ClassVar["weakref.WeakSet[FileLock]"] = weakref.WeakSet()
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -136,7 +136,7 @@ class Log:
         self.record.break_row, self.record.break_offset = breaks[-1]
 
     def serial_of(self, row: int) -> int:
-        return row + int(self._breaks[max(np.searchsorted(self._breaks[:, 0], row, "right") - 1, 0), 1])
+        return row + int(self._breaks[max(int(np.searchsorted(self._breaks[:, 0], row, "right")) - 1, 0), 1])
 
     def first_row_from(self, serial: int) -> int:
         rows, offsets = self._breaks.T

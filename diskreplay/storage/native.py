@@ -24,7 +24,7 @@ from .records import Address, Record
 Function = TypeVar("Function", bound=Callable[..., Any])
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _WORD, _INT32, _BYTES = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
 

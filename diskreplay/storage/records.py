@@ -1,7 +1,7 @@
 """The fixed-layout records that Python and the kernels share. Some are also the format on disk."""
 
 import ctypes
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 Int32 = Annotated[int, ctypes.c_int32]
 Address = int
@@ -53,7 +53,7 @@ RecordType = TypeVar("RecordType", bound=type[Record])
 
 def record(cls: RecordType) -> RecordType:
     """Lay a class's annotations out as a C struct."""
-    widths = {int: ctypes.c_int64, float: ctypes.c_double, Int32: ctypes.c_int32}
+    widths: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_double, Int32: ctypes.c_int32}
     cls._fields_ = [(name, widths[kind]) for name, kind in cls.__annotations__.items()]
     return cls
 

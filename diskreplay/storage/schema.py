@@ -106,7 +106,7 @@ class FrameStack:
         if not axes or (keys is not None and len(axes) < len(keys)):
             raise InvalidInputError(
                 f"frame_stack: obs has shape {shapes.get('', shapes)}, expected a first or last axis of "
-                f"{self.length}{f' in {list(keys)}' if keys else ''}; for frames joined along their channels, "
+                f"{self.length}{f' in {list(keys)}' if keys else ''}; for frames joined on channels, "
                 f"pass FrameStack({self.length}, axis=0 or -1)"
             )
         return axes

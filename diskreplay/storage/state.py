@@ -28,7 +28,7 @@ CURSOR = "cursor"
 CURSOR_SPEC = ArraySpec((CURSOR_ROW,), "int64", 2, rows=4)
 TALLY_OFFSET = 3 * CURSOR_SPEC.row_bytes
 
-# Two copies, overwritten in place one after the other: one is always whole, and a full disk cannot stop a flush.
+# Two copies, overwritten in place in turn: one is always whole, and a full disk cannot stop a flush.
 COPIES = ("state-a.json", "state-b.json")
 
 
@@ -114,7 +114,8 @@ def decode_state(sealed: object, path: Path) -> State:
     content = files.unseal(sealed, path)
     with files.parsing(path):
         counts = Counts(*(whole(content["counts"][name]) for name in COUNT_NAMES))
-        state = State(**content | {"counts": counts})
+        content["counts"] = counts
+        state = State(**content)
         state.check()
     return state
 

@@ -58,7 +58,8 @@ class LogWriter:
     def check_seed(self, seed: int | None) -> None:
         if seed is not None and self.durable.seed not in (None, seed):
             raise InvalidInputError(
-                f"seed: got {seed}, but {self.log.folder.parent.parent} was written with seed {self.durable.seed}; "
+                f"seed: got {seed}, but {self.log.folder.parent.parent} "
+                f"was written with seed {self.durable.seed}; "
                 "give each run of a sweep its own path, or leave seed out to resume"
             )
 
