@@ -67,7 +67,8 @@ class Findings:
                 self.add(path, error.reason, remedy)
             else:
                 self.add(Path(str(error.path)), error.reason, REMOVE)
-                self.add(path, "it is missing", remedy)
+                if remedy is not REMOVE:  # or else it is not needed
+                    self.add(path, "it is missing", remedy)
         except OSError as error:
             if error.errno != errno.EIO:
                 raise

@@ -36,7 +36,7 @@ def settle(survey: Survey) -> None:
     for log in survey.logs:
         structure.rebuild_derived(log.audit.address)
         if not log.harm.any() or not (log.accounts.state or log.accounts.published):
-            log.record.dead = sum(np.count_nonzero(piece == DROPPED) for _, piece in fates(log))
+            log.record.dead = sum(int((piece == DROPPED).sum()) for _, piece in fates(log))
     for log, serial in zip(survey.logs, survey.manifest.first_live, strict=False):
         ledger.evict_to(log.address, log.first_row_from(serial))
     record = survey.record
@@ -64,8 +64,8 @@ def count_losses(log: InspectedLog) -> Losses:
     # The counts tell how many of the rows without a link were discarded, and how many episodes they hid.
     unknown, dropped, lost = totals[[UNKNOWN, DROPPED, LOST]].tolist()
     losses.steps = lost + unknown - min(max(record.dead - dropped, 0), unknown)
-    live_episodes = max(np.count_nonzero(episode_fates >= LOST), record.live_episodes if unknown else 0)
-    losses.episodes = int(live_episodes - np.count_nonzero(episode_fates >= KEPT))
+    live_episodes = max(int((episode_fates >= LOST).sum()), record.live_episodes if unknown else 0)
+    losses.episodes = live_episodes - int((episode_fates >= KEPT).sum())
     return losses
 
 

@@ -56,7 +56,7 @@ def _writers_kept_out(root: Path, dry_run: bool) -> Iterator[None]:
     with ExitStack() as held:
         if not dry_run:
             with suppress(DamagedError):
-                held.enter_context(manifest.setup_lock(root))
+                held.enter_context(manifest.setting_up(root))
         settings = check_manifests(Findings(root)) or Manifest()
         for index, name in enumerate(settings.writers):
             with suppress(DamagedError):
@@ -115,13 +115,7 @@ class _Repair:
             for folder in manifest.unlisted(root, settings):  # a later manifest may have listed them
                 findings.remedies[folder] = Remedy("set it aside, as the manifest does not list it")
         rewrites = any(log.needs_rewrite for log in survey.logs)
-        for path in findings.reasons | findings.remedies:
-            remedy = findings.remedies.get(path)
-            words = [findings.reasons.get(path), remedy and remedy.action]
-            if words[0] or (remedy and not remedy.write):
-                self._report.actions.append(
-                    f"{prefix}{path.relative_to(root)}: {'; '.join(filter(None, words))}"
-                )
+        self._describe(findings, prefix)
         # What blocks the way goes first, and a tree only after the priorities that it shows to be wrong.
         for path, remedy in sorted(
             findings.remedies.items(), key=lambda item: (item[1] is not REMOVE, not item[1].write)
@@ -129,6 +123,14 @@ class _Repair:
             if not (rewrites and path.is_relative_to(root / settings.data)):
                 self._apply(findings, path, remedy)
         return self._rewrite(survey, prefix) if rewrites else (0, 0)
+
+    def _describe(self, findings: Findings, prefix: str) -> None:
+        """Sound files that are rebuilt along with a damaged one go without saying."""
+        dropped = [path for path, remedy in findings.remedies.items() if not remedy.write]
+        for path in dict.fromkeys([*findings.reasons, *dropped]):
+            remedy = findings.remedies.get(path)
+            words = filter(None, [findings.reasons.get(path), remedy.action if remedy else None])
+            self._report.actions.append(f"{prefix}{path.relative_to(findings.root)}: {'; '.join(words)}")
 
     def _apply(self, findings: Findings, path: Path, remedy: Remedy) -> None:
         if path in findings.reasons or not remedy.write:
@@ -153,8 +155,7 @@ class _Repair:
         while new.data == old.data:
             new.data = new.new_folder("data")
         if not self._dry_run:
-            for folder in manifest.unlisted(root, old):  # what an interruption left
-                shutil.rmtree(files.subfolder(root, folder.name))
+            shutil.rmtree(root / new.data, ignore_errors=True)  # what an interruption left
             try:
                 rewrite(survey, new, [each.kept_steps for each in losses])
             except BaseException:
@@ -177,7 +178,12 @@ class _Repair:
 
     def _describe_rewrite(self, survey: Survey, losses: list[Losses], prefix: str) -> None:
         actions = self._report.actions
-        for name, each in zip(survey.manifest.writers, losses, strict=True):
+        for name, log, each in zip(survey.manifest.writers, survey.logs, losses, strict=True):
+            if not (log.accounts.state or log.accounts.published):
+                actions.append(
+                    f"{prefix}{log.folder.relative_to(survey.root)}: its states and cursor are all gone, so "
+                    "any steps in missing shards are lost uncounted"
+                )
             if each.steps:
                 spans = [
                     str(low) if low == high else f"{low}-{high}" for low, high in each.ids[:_RANGES_SHOWN]

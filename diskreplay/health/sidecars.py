@@ -12,9 +12,10 @@ import numpy as np
 from ..errors import DamagedError
 from ..sampling import heaps
 from ..sampling.heaps import BLOCK_ROWS, BLOCK_SHIFT, FIRST_LEAF, MINIMA_WORD, ROOT_WORD, _mass, as_tree
-from ..sampling.overlay import _WRITTEN, overlay_name
+from ..sampling.overlay import WRITTEN, overlay_name, overlay_spec
 from ..sampling.priorities import PRIORITIES
 from ..sampling.sidecar import read_stamp, row_spec
+from ..sampling.sumtree import tree_spec
 from ..sampling.tokens import TOKENS
 from ..storage import files
 from ..storage.arrays import METADATA, ArraySpec, group_metadata
@@ -45,7 +46,7 @@ def _find_masses(tree: Address, states: int, stride: int, count: int, masses: in
 def _find_torn(log: Address, start: int, cells: int, size: int, count: int, torn: int) -> None:
     for index in range(count):
         address = data_of(cells) + index * size
-        check = digest(address + 8, size - 8, id_of(as_log(log), start + index)) + _WRITTEN
+        check = digest(address + 8, size - 8, id_of(as_log(log), start + index)) + WRITTEN
         octets(data_of(torn))[index] = words(address)[0] != 0 and words(address)[0] != check
 
 
@@ -159,18 +160,12 @@ class Sidecars:
         assert schema
         self._findings, self._logs = findings, logs
         # Stamps are read first. One that is clean, and the same afterwards, vouches for what was read.
-        tree_spec = ArraySpec(
-            (heaps.BLOCK_WORDS,), "float64", max(row_spec(store, ()).shift - BLOCK_SHIFT, 0)
-        )
-        self.tree = InspectedSidecar(findings, store, TREE, tree_spec)
+        self.tree = InspectedSidecar(findings, store, TREE, tree_spec(store))
         self.tokens = InspectedSidecar(findings, store, TOKENS, row_spec(store, (2,)))
         self.priorities = InspectedSidecar(findings, store, PRIORITIES, row_spec(store, ()))
         self.overlays = {
             leaf.path: InspectedSidecar(
-                findings,
-                store,
-                overlay_name(leaf),
-                ArraySpec((8 + leaf.field.nbytes,), "uint8", store.manifest.shifts[f"fields/{leaf.name}"]),
+                findings, store, overlay_name(leaf), overlay_spec(store.manifest, leaf)
             )
             for leaf in schema.leaves
             if leaf.field.mutable

@@ -20,7 +20,7 @@ from ..storage.store import Store
 from .heaps import marks_of
 from .sidecar import Marks, Sidecar, sidecar_folder
 
-_WRITTEN = 1 << 32
+WRITTEN = 1 << 32
 
 
 def overlay_name(leaf: Leaf) -> str:
@@ -46,11 +46,11 @@ def _transfer(
         check = cell(marks.column, row)
         if not scratch:
             copy(check + 8, value, size)
-            words(check)[0] = digest(value, size, identifier) + _WRITTEN
+            words(check)[0] = digest(value, size, identifier) + WRITTEN
         elif words(check)[0]:
             expected = words(check)[0]
             copy(data_of(scratch), check + 8, size)  # checked after copying, as the owner may be rewriting it
-            if expected == digest(data_of(scratch), size, identifier) + _WRITTEN:
+            if expected == digest(data_of(scratch), size, identifier) + WRITTEN:
                 copy(value, data_of(scratch), size)
     return stale
 

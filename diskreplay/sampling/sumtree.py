@@ -25,14 +25,15 @@ class MassRule:
     keeps_minima: bool = False
 
 
+def tree_spec(store: Store) -> ArraySpec:
+    return ArraySpec((heaps.BLOCK_WORDS,), "float64", max(store.manifest.shifts["stamps"] - BLOCK_SHIFT, 0))
+
+
 class SumTree:
     def __init__(self, store: Store, rule: MassRule, states: Sidecar, *, owned: bool) -> None:
         self.rule, self._store = rule, store
-        spec = ArraySpec(
-            (heaps.BLOCK_WORDS,), "float64", max(store.manifest.shifts["stamps"] - BLOCK_SHIFT, 0)
-        )
         settings: Any = {**asdict(rule), "states": states.settings}
-        self.sidecar = Sidecar(store, TREE, spec, settings, owned=owned, block_shift=BLOCK_SHIFT)
+        self.sidecar = Sidecar(store, TREE, tree_spec(store), settings, owned=owned, block_shift=BLOCK_SHIFT)
         self.record = heaps.Tree(
             store.address,
             self.sidecar.address,
