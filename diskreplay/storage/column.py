@@ -139,7 +139,7 @@ class Column:
             end = target - shard * size
             end = (
                 max(1 << 14, 1 << end.bit_length())
-                if wanted < HUGE_PAGE
+                if wanted < HUGE_PAGE and not shard  # where `_install` asks for no huge pages
                 else -(-end // HUGE_PAGE) * HUGE_PAGE
             )
             end = min(end, size)

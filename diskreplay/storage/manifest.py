@@ -135,6 +135,8 @@ def is_vacant(root: Path) -> bool:
     if not root.exists():
         return True
     names = set(os.listdir(root)) - {"lost+found"} if root.is_dir() else {METADATA}
+    if names == {CONTROL} and (root / CONTROL).is_dir() and not any((root / CONTROL).iterdir()):
+        return True
     if names and (not (root / CONTROL / "lock").exists() or not names <= {CONTROL, Manifest.data}):
         return False
     return not any(root.glob(f"{Manifest.data}/*/links"))

@@ -32,6 +32,8 @@ def create(root: Path, wishes: Wishes, *, exclusive: bool) -> None:
         with manifest.setting_up(root):
             if manifest.is_vacant(root):
                 settings = Manifest(wishes.capacity, wishes.frame_stack, wishes.shard_bytes, wishes.fields)
+                for folder in (root / manifest.CONTROL, root):
+                    files.sync_folder(folder)  # the lock's file marks all that follows as ours to redo
                 manifest.create_control(root)
                 describe_group(files.subfolder(root, settings.data))
                 create_log(settings.log_folder(root, 0), State())
