@@ -109,7 +109,7 @@ class ReplayBuffer:
         with self._handle.lock:
             return self._handle.ready().store.refresh()
 
-    def add(self, *, env: int = 0, priority: Any = None, **fields: Any) -> None:
+    def add(self, /, *, env: int = 0, priority: Any = None, **fields: Any) -> None:
         """Add one transition of one environment. Once this returns, it survives the process."""
         handle = self._handle
         with handle.lock:
@@ -118,7 +118,7 @@ class ReplayBuffer:
                 return
         handle.add(fields, ONE_STEP, env, priority)
 
-    def add_batch(self, *, env: Any = None, priority: Any = None, **fields: Any) -> None:
+    def add_batch(self, /, *, env: Any = None, priority: Any = None, **fields: Any) -> None:
         """Add one transition from each of several environments: 0, 1, 2... or those in `env`."""
         handle = self._handle
         with handle.lock:

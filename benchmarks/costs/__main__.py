@@ -21,6 +21,7 @@ from . import probes
 
 OPEN_FILES = 256
 MEMORY_LIMIT = 300e6
+DISK_FLOOR = 12 * 24e6  # a shard and a half of the smallest size for each array
 FULL_STEPS = 100_000_000
 SMALL_STEPS = Case("", "", Space((4,), actions=None), adds=True, batch=256, sampler="prioritized")
 FIRST_SAMPLE = """
@@ -114,11 +115,11 @@ def shards(sizes: Sizes, folder: Path) -> Iterator[Line]:
 def disk(sizes: Sizes, folder: Path) -> Iterator[Line]:
     for case in sizes.loads(5_000_000, 200_000):
         used, content = _run(probes.disk_in_eviction, case, folder / case.title)
-        limit = 1.2 * content + 64 * case.stored
+        limit = 1.2 * content + 64 * case.stored + DISK_FLOOR
         yield Line(
             f"Disk in steady eviction, {case.stored:,} {case.title}",
             f"{used / 1e6:,.0f} MB for {content / 1e6:,.0f} MB of content",
-            f"1.2x plus 64 bytes a step: {limit / 1e6:,.0f} MB",
+            f"1.2x plus 64 bytes a step and a floor: {limit / 1e6:,.0f} MB",
             used <= limit,
         )
 
