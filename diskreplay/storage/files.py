@@ -199,10 +199,10 @@ class FileLock:
     """An exclusive flock that ends with its process: a forked child does not keep it alive."""
 
     _held: ClassVar["weakref.WeakSet[FileLock]"] = weakref.WeakSet()
+    _descriptor: int | None = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor: int | None = None
 
     def acquire(self, *, wait: bool) -> bool:
         self._descriptor = open_regular(self.path, os.O_RDWR | os.O_CREAT)
