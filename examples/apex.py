@@ -1,6 +1,6 @@
 """Ape-X on CartPole: Ray actors explore, shards store, and one learner samples by priority.
 
-    python examples/apex.py [--path runs/apex] [--actors 2] [--updates 4000]
+    python examples/apex.py [--path runs/apex] [--actors 2] [--updates 2000]
     python examples/apex.py --address HOST:PORT --path /scratch/apex --actors 64
 
 Without --address it starts a Ray of its own, on loopback. A second run resumes the shards' steps.
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--path", default="runs/apex", help="the folder for the shards, on each node")
     parser.add_argument("--shards", type=int, help="by default, one for each node")
     parser.add_argument("--actors", type=int, default=2)
-    parser.add_argument("--updates", type=int, default=4000)
+    parser.add_argument("--updates", type=int, default=2000)
     arguments = parser.parse_args()
     with (
         ray.init(arguments.address) if arguments.address else local_ray(num_cpus=arguments.actors),

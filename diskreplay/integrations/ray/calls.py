@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import GetTimeoutError, ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
 from diskreplay.errors import DiskReplayError, ShardUnavailableError
 
@@ -64,7 +64,11 @@ class Calls:
             for call in done:
                 try:
                     answers[calls[call]] = _answer(call, None)
-                except RayActorError:
+                except (
+                    RayActorError,
+                    OutOfMemoryError,
+                    ObjectLostError,
+                ):  # the ways that Ray reports a death
                     continue
             for index in sorted(requests.keys() - answers.keys() - self.missing):
                 _log.warning("%s does not answer; going on without it", shard_folder(self.root, index))
