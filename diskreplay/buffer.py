@@ -67,7 +67,7 @@ class ReplayBuffer:
             raise InvalidInputError(
                 "mode='r' takes no writer or limiter: a reader neither adds nor is counted"
             )
-        root = Path(os.path.realpath(Path(path).expanduser()))  # a link may be pointed elsewhere later
+        root = Path(path).expanduser().absolute()
         wishes = Wishes(
             _optional_whole("capacity", capacity),
             declare(fields or {}),

@@ -64,18 +64,19 @@ def test_a_reader_moves_on_to_the_buffer_that_replaces_its_own(tmp_path):
         assert set(reader.sample(64)["obs"]) == {100, 101, 102}
 
 
-def test_a_buffer_stays_where_it_was_opened_when_a_link_to_it_is_pointed_elsewhere(tmp_path):
+def test_a_link_that_is_pointed_elsewhere_harms_neither_buffer(tmp_path):
     latest = tmp_path / "latest"
     for run in ("one", "two"):
         (tmp_path / run).mkdir()
     latest.symlink_to("one")
-    with dr.ReplayBuffer(latest / "buffer") as first:
-        walk(first, 2)
-        latest.unlink()
-        latest.symlink_to("two")
-        with dr.ReplayBuffer(latest / "buffer") as second:
-            walk(second, 1, 100)
-        walk(first, 1, 2)
+    first = dr.ReplayBuffer(latest / "buffer")
+    walk(first, 3)
+    latest.unlink()
+    latest.symlink_to("two")
+    with dr.ReplayBuffer(latest / "buffer") as second:
+        walk(second, 1, 100)
+    with pytest.raises(StorageError, match="deleted, moved or replaced"):
+        first.close()
     assert (stored(tmp_path / "one/buffer"), stored(tmp_path / "two/buffer")) == ([0, 1, 2], [100])
 
 
