@@ -14,7 +14,7 @@ import numpy as np
 
 from .errors import ClosedError, InvalidInputError, ReadOnlyError
 from .limiter import RateLimit
-from .sampling.batches import Batches
+from .sampling.batches import Batches, check_settings
 from .sampling.hindsight import Hindsight
 from .sampling.priorities import as_priorities, check_priorities
 from .sampling.samplers import Sampler, check_number, check_whole
@@ -107,7 +107,10 @@ class Handle:
         with self.lock, files.storage_errors(self.root):
             if mode != "r":
                 opening.create(self.root, wishes, exclusive=mode == "x")
-            opening.check_wishes(self.root, manifest.read(self.root), wishes)
+            settings = manifest.read(self.root)
+            opening.check_wishes(self.root, settings, wishes)
+            if settings.schema:
+                check_settings(settings.schema, options.sampler, options.hindsight, options.n_step)
             if mode == "r":
                 store = Store(self.root)
             else:

@@ -196,3 +196,19 @@ def test_closing_inside_compute_reward_is_an_error_and_no_crash(tmp_path):
     buffer.add(obs=[0.0], next_obs=[1.0], goal=[5.0], truncated=True)
     with pytest.raises(ClosedError):
         buffer.sample(2)
+
+
+def test_an_open_refused_for_its_settings_leaves_the_capacity(tmp_path):
+    with dr.ReplayBuffer(tmp_path, 10) as buffer:
+        buffer.add(action=1)
+    with pytest.raises(dr.InvalidInputError, match="reward"):
+        dr.ReplayBuffer(tmp_path, 20, sampler=dr.RewardBackprop())
+    assert dr.describe(tmp_path)["capacity"] == 10
+
+
+def test_reopening_with_another_lambda_accumulates_anew(tmp_path):
+    with dr.ReplayBuffer(tmp_path, sampler=dr.RewardBackprop(1, accumulate=lambda a, r: a + r)) as buffer:
+        buffer.extend(reward=[1, 1])
+        assert buffer.masses(buffer.ids()).tolist() == [2, 3]
+    with dr.ReplayBuffer(tmp_path, sampler=dr.RewardBackprop(1, accumulate=lambda a, r: a + 2 * r)) as buffer:
+        assert buffer.masses(buffer.ids()).tolist() == [3, 5]

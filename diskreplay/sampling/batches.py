@@ -55,11 +55,7 @@ class Batches:
         self.sampler, self._is_trusted = sampler, type(sampler) in _TRUSTED
 
     def check_schema(self, schema: Schema) -> None:
-        """Refuse fields that these settings have no meaning for."""
-        _check_sampler(self.sampler, schema)
-        check_n_step(schema, self.n_step)
-        if self.hindsight is not None:
-            relabeling.check_schema(self.hindsight, schema)
+        check_settings(schema, self.sampler, self.hindsight, self.n_step)
 
     def schema(self) -> Schema:
         if self._schema is None:
@@ -200,6 +196,14 @@ class Batches:
             batch["weight"] = weights
         self.state.tally.sampled += n
         return batch
+
+
+def check_settings(schema: Schema, sampler: Sampler, hindsight: Hindsight | None, n_step: int) -> None:
+    """Refuse settings that have no meaning for these fields."""
+    _check_sampler(sampler, schema)
+    check_n_step(schema, n_step)
+    if hindsight is not None:
+        relabeling.check_schema(hindsight, schema)
 
 
 def _check_sampler(sampler: Sampler, schema: Schema) -> None:

@@ -141,12 +141,22 @@ def _advance(address: Address, tree: Address, ids: int, count: int) -> None:
         _touch_one(tree, log, target)
 
 
+def _behaviour(accumulate: Callable[[float, float], float]) -> list[str]:
+    """What tells one function from another in a later run, where all lambdas have one name."""
+    results = []
+    for value, reward in ((0.0, 1.0), (2.0, 0.0), (3.0, 0.5), (1.0, -0.25)):
+        try:
+            results.append(f"{accumulate(value, reward):.9g}")
+        except Exception as error:  # not every function takes every reward
+            results.append(type(error).__name__)
+    return results
+
+
 class Tokens:
     def __init__(self, store: Store, rule: TokenRule, *, owned: bool) -> None:
         self.rule, self._store = rule, store
-        function = rule.accumulate
         settings = vars(rule) | {
-            "accumulate": None if function is None else getattr(function, "__name__", type(function).__name__)
+            "accumulate": None if rule.accumulate is None else _behaviour(rule.accumulate)
         }
         self.sidecar = Sidecar(store, TOKENS, row_spec(store, (2,)), settings, owned=owned)
         self._walk = Walk(store.address, self.sidecar.address, rule.boost, rule.decay, rule.window)
