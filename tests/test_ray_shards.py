@@ -3,6 +3,8 @@
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -41,7 +43,7 @@ def cluster():
 
 
 def add_node(cluster, disk):
-    return cluster.add_node(num_cpus=0, resources={disk: 1, "TPU": 0})
+    return cluster.add_node(num_cpus=1, resources={disk: 1, "TPU": 0})
 
 
 def inside(buffer, shard, function):
@@ -281,3 +283,18 @@ def test_shards_die_during_traffic_and_every_row_is_there_once(cluster, tmp_path
         assert set(rows["writer"].tolist()) == {shard, shard + 2}
         for number in shard, shard + 2:
             assert rows["serial"][rows["writer"] == number].tolist() == list(range(acknowledged[number]))
+
+
+@pytest.mark.parametrize("joins", [False, True], ids=["starts its own Ray", "joins by address"])
+def test_the_apex_example_trains_from_two_shards(cluster, tmp_path, joins):
+    example = Path(__file__).parent.parent / "examples/apex.py"
+    command = [sys.executable, example, "--path", tmp_path, "--shards", "2", "--updates", "20"]
+    finished = subprocess.run(
+        command + ["--address", cluster.address] * joins, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert "update 20:" in finished.stdout
+    shards = [dr.describe(tmp_path / f"shard-{index}") for index in range(2)]
+    assert sum(shard["length"] for shard in shards) >= 1000
+    assert sum(shard["sampled"] for shard in shards) >= 20 * 256
+    assert not any(shard["writer_live"] for shard in shards)
