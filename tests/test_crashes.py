@@ -53,6 +53,24 @@ def test_power_cuts_notice_a_missing_sync(memory, site):
         cut_power(memory, cuts=300, seed=1, without=site)
 
 
+def test_a_creation_that_a_power_cut_meets_can_be_repeated(memory):
+    (memory / "disk").mkdir()
+    disk, rng, roots = Disk(memory / "disk"), np.random.default_rng(0), []
+
+    def on_sync(descriptor):
+        for _ in range(4):
+            roots.append(memory / str(len(roots)))
+            disk.after_power_cut(roots[-1], rng).close()
+        disk.sync(descriptor)
+
+    with syncs_going_to(on_sync):
+        work.open_buffer(disk.root / "buffer").close()
+    disk.close()
+    for root in roots:
+        with work.open_buffer(root / "buffer") as buffer:
+            assert work.read_content(buffer) == work.Content()
+
+
 def test_a_fork_that_a_power_cut_meets_is_whole_or_absent(memory):
     (memory / "disk").mkdir()
     disk, rng, survivors = Disk(memory / "disk"), np.random.default_rng(0), []

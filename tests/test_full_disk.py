@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import shutil
 import threading
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ def disk(tmp_path):
 
 
 def fill(disk):
+    assert shutil.disk_usage(disk).total < 100 << 20
     with suppress(OSError), open(disk / "filler", "ab", buffering=0) as filler:
         while True:
             filler.write(bytes(4096))
@@ -34,7 +36,7 @@ def add_steps(buffer, count):
 
 def add_until_refused(buffer, count):
     with pytest.raises(dr.StorageError) as refusal:
-        for _ in range(100_000):
+        for _ in range(min(100_000, 1_000_000 // count)):  # bounded, in case the rows go to another disk
             before = buffer.stats()["added"]
             add_steps(buffer, count)
     assert buffer.stats()["added"] == before
