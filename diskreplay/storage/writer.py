@@ -67,6 +67,7 @@ class LogWriter:
         log, state, tally = self.log, self.durable, self.tally
         self._new_session()
         sync_state(log.folder)
+        self.describe()  # first: a power cut before the first flush can have lost an array's folder
         log.recover(Access.WRITE)
         log.record.owned, log.record.sequence = 1, log.cursor[CURSOR_SEQUENCE] & 0xFFFF
         head, offset = log.record.head, state.breaks[-1][1]
@@ -84,7 +85,6 @@ class LogWriter:
         tally.sampled = min(max(tally.sampled, state.sampled), 1 << 61)
         tally.stale_updates = min(max(tally.stale_updates, state.stale_updates), 1 << 61)
         tally.max_priority = max(tally.max_priority, state.max_priority)
-        self.describe()
         for name, column in log.columns.items():
             for path in column.files_below(extent(name, state.counts)[0]):
                 path.unlink()
