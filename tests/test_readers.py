@@ -132,6 +132,15 @@ def test_a_killed_buffer_reads_and_forks_from_read_only_storage(tmp_path):
             dr.ReplayBuffer(view)
 
 
+def test_a_derived_folder_lost_before_the_first_flush_is_made_again(tmp_path):
+    with dr.ReplayBuffer(tmp_path / "b", flush_interval=None) as buffer:
+        buffer.extend(step=np.arange(5))
+        shutil.copytree(buffer.path, tmp_path / "cut", ignore=shutil.ignore_patterns("episodes", "forward"))
+    with dr.ReplayBuffer(tmp_path / "cut") as recovered:
+        assert recovered.episodes[0]["step"].tolist() == [0, 1, 2, 3, 4]
+    assert dr.verify(tmp_path / "cut") == []
+
+
 def test_reading_a_killed_buffer_changes_no_file(tmp_path):
     content = killed_writer(tmp_path / "b")
     before = files_under(tmp_path / "b")
