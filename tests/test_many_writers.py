@@ -355,3 +355,21 @@ def test_drawing_beside_a_writer_that_keeps_discarding(tmp_path):
                 for batch in learner.sample(256), learner.sample_sequences(8, 4, pad=True), *learner.scan():
                     assert (batch["next_obs"] == batch["obs"] + (batch["id"] >= 0)).all()
         assert actor.returncode == 0 and learner.stats()["discarded"] > 0
+
+
+def test_shrinking_after_a_writer_s_death_keeps_the_rows_past_its_unflushed_discard(tmp_path):
+    script = """
+import os, sys, diskreplay as dr
+buffer = dr.ReplayBuffer(sys.argv[1], 100, writer="actor", flush_interval=None)
+buffer.add(serial=-1, env=1)
+for serial in range(40):
+    buffer.add(serial=serial)
+    if serial == 30:
+        buffer.discard_episode(1)
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    with dr.ReplayBuffer(tmp_path) as learner:
+        learner.resize(5)
+    with dr.ReplayBuffer(tmp_path, writer="actor") as actor:
+        assert actor.get(actor.ids())["serial"].tolist() == [35, 36, 37, 38, 39]

@@ -176,7 +176,7 @@ def judge_discards(log_address: Address, start: int, stop: int, sound: int) -> N
         event = as_discard(address)
         # A crash moves the id of the row at the head, but not that of the row before. At the floor that id
         # is forgotten, and the discarded steps are evicted.
-        check = digest(address, 16, id_of(log, event.head - 1) + 1 + number)
+        check = digest(address, 24, id_of(log, event.head - 1) + 1 + number)
         octets(data_of(sound))[number - start] = event.check == check or 0 < event.head == log.floor
 
 

@@ -158,7 +158,7 @@ def _discard(log: LogRecord, last: int) -> None:
 
 @subroutine
 def _discard_check(log: LogRecord, event: Address) -> int:
-    return digest(event, 16, id_of(log, as_discard(event).head) + log.discards)
+    return digest(event, 24, id_of(log, as_discard(event).head) + log.discards)
 
 
 @kernel
@@ -170,6 +170,7 @@ def end_episode(address: Address, last_row_cell: Address, discard: int) -> None:
     if discard:
         event = cell(log.discard_table, log.discards)
         as_discard(event).episode, as_discard(event).head = episode_of(log, last), log.head
+        as_discard(event).tail = log.tail
         as_discard(event).check = _discard_check(log, event)
         _discard(log, last)
         words(last_row_cell)[0] = -1  # nothing links to discarded steps
@@ -243,7 +244,8 @@ def _replay_discards(log: LogRecord, stop: int) -> bool:
         if not log.episode_floor <= event.episode < log.episodes:
             return False
         last = as_episode(cell(log.episode_table, event.episode)).state >> LAST_SHIFT
-        evict_excess(log)
+        while log.tail < min(event.tail, log.head):  # not by the capacity, which may have changed since
+            evict_row(log)
         if not log.tail <= last < log.head:
             return False
         _discard(log, last)

@@ -67,7 +67,7 @@ class Manifest:
             "stamps": ((2 if log else 1,), "float64"),  # the time and, from a named writer, a priority
             "forward": ((), "int32"),
             "episodes": ((2,), "int64"),
-            "discards": ((3,), "int64"),
+            "discards": ((4,), "int64"),
         }
         for leaf in self.schema.leaves:
             types[f"fields/{leaf.name}"] = (leaf.frame_shape, leaf.field.dtype.name)

@@ -81,6 +81,7 @@ class Episode(Record):
 class Discard(Record):
     episode: int
     head: int  # where in the log it happened
+    tail: int
     check: int
 
 
