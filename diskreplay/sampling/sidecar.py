@@ -45,6 +45,7 @@ def remove_sidecar(folder: Path) -> None:
         )  # first, so that what an interruption leaves is not trusted
         files.sync_folder(folder)
         shutil.rmtree(folder)
+        files.sync_folder(folder.parent)
 
 
 def read_stamp(folder: Path) -> dict[str, Any] | None:
