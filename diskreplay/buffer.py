@@ -19,7 +19,7 @@ from .sampling.priorities import as_priorities
 from .sampling.rows import Rows
 from .sampling.samplers import Sampler, Uniform, check_number, check_whole
 from .storage import snapshot
-from .storage.append import ACROSS_ENVS, ALONG_TIME, ONE_STEP, append
+from .storage.append import ACROSS_ENVS, ALONG_TIME, ONE_STEP
 from .storage.inputs import as_arrays, conform_value
 from .storage.opening import Wishes
 from .storage.records import MAX_ENVS
@@ -114,7 +114,7 @@ class ReplayBuffer:
         handle = self._handle
         with handle.lock:
             plain = handle.appending and priority is None and type(env) is int and 0 <= env < MAX_ENVS
-            if plain and append(handle.appending, id(fields), ONE_STEP, env) >= 0:
+            if plain and handle.append(handle.appending, id(fields), ONE_STEP, env) >= 0:
                 return
         handle.add(fields, ONE_STEP, env, priority)
 
@@ -123,7 +123,7 @@ class ReplayBuffer:
         handle = self._handle
         with handle.lock:
             plain = handle.appending and priority is None and env is None
-            if plain and append(handle.appending, id(fields), ACROSS_ENVS, 0) >= 0:
+            if plain and handle.append(handle.appending, id(fields), ACROSS_ENVS, 0) >= 0:
                 return
         handle.add(fields, ACROSS_ENVS, env, priority)
 

@@ -20,9 +20,10 @@ from .sampling.priorities import as_priorities, check_priorities
 from .sampling.samplers import Sampler, check_number, check_whole
 from .sampling.state import SamplingState
 from .storage import files, manifest, opening, snapshot
-from .storage.append import ACROSS_ENVS, ONE_STEP
+from .storage.append import ACROSS_ENVS, ONE_STEP, append
 from .storage.appender import wrong_count
 from .storage.inputs import as_array, as_arrays, cast
+from .storage.native import compiled
 from .storage.opening import Wishes
 from .storage.records import MAX_ENVS, SERIAL_BITS, Tally
 from .storage.state import TALLY_OFFSET
@@ -85,6 +86,7 @@ class Handle:
         self.lock = threading.RLock()
         self.batches: Batches | None = None
         self.read_only = True
+        self.append = append
         self.appending = 0  # the append kernel's record, while a plain add needs nothing else
         self.gated = bool(self.options.limiter or self.options.min_size)
 
@@ -217,6 +219,7 @@ class Handle:
             if sets_priorities:
                 state.give_priorities(count, arguments["priorities"])
             store.flush_if_far_ahead()
+            self.append = compiled(append)
             self.appending = 0 if review or self.options.limiter else appender.address
 
     def end_episode(self, env: int, *, discard: bool) -> None:

@@ -23,6 +23,7 @@ EXTRAS = {
     " step": (kernel.STEP, Field((), np.int64)),
     " episode": (kernel.EPISODE, Field((), np.int64)),
 }
+_MAX_KEPT_BYTES = 31 << 20  # glibc adapts to blocks of up to 32 MiB
 _empty = np.empty
 # Pairs of a leaf that holds a goal, and the leaf of the goal's step to read in its place.
 Swaps = tuple[tuple[KeyPath, KeyPath], ...]
@@ -97,6 +98,8 @@ class Layout:
     ) -> Batch:
         """The outputs for C-contiguous int64 ids of any shape."""
         if ids.shape != self._shape:
+            # Once it has freed a larger block, glibc keeps a batch's pages instead of faulting them in anew.
+            _empty(min(2 * ids.size * self.row_bytes, _MAX_KEPT_BYTES), np.uint8)
             self._arrays, self._shape = (
                 [((*ids.shape, *field.shape), field.dtype) for field in self.fields],
                 ids.shape,

@@ -31,7 +31,7 @@ from ..storage.rows import (
     log_of,
     row_of,
 )
-from .eligibility import as_rule, is_eligible, is_selective, random_below, random_unit, span_of
+from .eligibility import Rule, as_rule, is_eligible, is_selective, random_below, random_unit, span_of
 from .sidecar import MARKS_BYTES, Marks
 
 BLOCK_DEPTH = 5
@@ -261,6 +261,36 @@ def _set_aside(tree: Tree, log: LogRecord, row: int) -> None:
     _mend_top(tree, _slot_of(tree, log, row), _slot_of(tree, log, row))
 
 
+@subroutine
+def _draw_distinct(tree: Tree, rule: Rule, ids: Address, count: int) -> int:
+    """Make independent draws together, and drop the repeats: the rest are a start of successive draws.
+
+    Returns how many there are. Unless that is all of them, they are left set aside.
+    """
+    store, targets, logs, rows = as_store(tree.store), local(), local(), local()
+    size, drawn = min(LOCAL_WORDS, count), 0
+    for index in range(size):
+        doubles(targets)[index] = random_unit(store) * doubles(tree.top)[0]
+    _descend(tree, targets, size, logs, rows)
+    for index in range(size):
+        log, row = as_log(words(logs)[index]), words(rows)[index]
+        if row >= 0 and (not is_selective(log, rule) or is_eligible(log, row, rule)):
+            mass = doubles(_leaf_of(tree, log, row))
+            if mass[0] > 0:
+                mass[0] = -mass[0]  # marks it as drawn
+                words(ids)[drawn], words(logs)[drawn], words(rows)[drawn] = (
+                    id_of(log, row),
+                    words(logs)[index],
+                    row,
+                )
+                drawn += 1
+    for index in range(drawn):
+        doubles(_leaf_of(tree, as_log(words(logs)[index]), words(rows)[index]))[0] *= -1
+    for index in range(drawn if drawn < count else 0):
+        _set_aside(tree, as_log(words(logs)[index]), words(rows)[index])
+    return drawn
+
+
 @kernel
 def draw(address: Address, rule_address: Address, ids: int, count: int, replace: int) -> int:
     """Draw in proportion to mass. Returns 0 if rejection has cost as much as a scan, and 1 on success."""
@@ -269,6 +299,10 @@ def draw(address: Address, rule_address: Address, ids: int, count: int, replace:
     tries, total, drawn = (span_of(store) >> 3) + 64 * count, doubles(tree.top)[0], 0
     if not 0 <= total < 1e308:
         fault(as_log(words(store.logs)[0]), BAD_TREE, -1)
+    if not replace and 0 < total < 1e308:
+        drawn = _draw_distinct(tree, rule, data_of(ids), count)
+        if drawn == count:
+            return 1
     while drawn < count and tries > 0 and 0 < doubles(tree.top)[0] < 1e308:
         size = min(LOCAL_WORDS, count - drawn) if replace else 1
         for index in range(size):

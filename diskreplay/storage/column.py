@@ -129,7 +129,7 @@ class Column:
         position = max(self._reserved, first_shard * size + first_byte // HUGE_PAGE * HUGE_PAGE)
         # Staying this far ahead of the rows gives `prefault` time to work.
         lead = (
-            min(wanted // 16, size // 4, row_bytes << 14, 4 * HUGE_PAGE)
+            min(wanted // 16, size // 4, row_bytes << 17, 8 * HUGE_PAGE)
             if ahead and wanted >= HUGE_PAGE
             else 0
         )

@@ -55,6 +55,12 @@ def kernel(function: Function) -> Function:
     return compiled
 
 
+def compiled(function: Function) -> Function:
+    """A kernel that has run, without Numba's dispatch on the types of its arguments."""
+    dispatcher: Any = function
+    return next(iter(dispatcher.overloads.values())).entry_point
+
+
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call, into each of them."""
     return register_jitable(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
