@@ -23,7 +23,9 @@ def unflatten(leaves: Iterable[tuple[KeyPath, Any]]) -> Batch:
     tree: Batch = {}
     for path, value in leaves:
         branch = tree
-        if len(path) > 1:
+        if len(path) == 2 and path[0] in tree:  # the usual nesting, without the loop
+            branch = tree[path[0]]
+        elif len(path) > 1:
             for key in path[:-1]:
                 branch = branch.setdefault(key, {})
         branch[path[-1]] = value

@@ -118,7 +118,7 @@ class Layout:
             raise not_live(ids.flat[outcome])
         if self._names is not None:
             return dict(zip(self._names, arrays))  # noqa: B905 (the keyword triples the cost of the call)
-        return unflatten(zip(self.paths, arrays, strict=True))
+        return unflatten(zip(self.paths, arrays))  # noqa: B905
 
 
 def not_live(identifier: int) -> NotFoundError:

@@ -108,13 +108,13 @@ def _announce_sources(request: Request, logs: Address, count: int) -> None:
             if output.kind > NEXT_OBS:
                 continue
             leaf = as_leaf(as_log(words(logs)[index]).leaves + output.leaf * LEAF_BYTES)
-            for frame in range(output.depth if as_column(leaf.column).sparse_reads else 0):
+            wanted = as_column(leaf.column).sparse_reads and words(output.sources)[index * output.depth]
+            for frame in range(output.depth if wanted else 0):
                 source = words(output.sources)[index * output.depth + frame]
-                if source and not start <= source <= stop:
+                if not start <= source <= stop:
                     announce(start, stop)
                     start = stop = source
-                if source:
-                    stop = max(stop, source + leaf.frame_bytes)
+                stop = max(stop, source + leaf.frame_bytes)
     announce(start, stop)
 
 
@@ -174,7 +174,7 @@ def _find_sources(output: Output, logs: Address, rows: Address, count: int) -> N
             ):
                 _prefetch_row(sources[index * depth], size)
             else:
-                fill(output.sources + 8 * index * depth, 0, 8 * depth)
+                sources[index * depth] = 0
             index += 1
 
 
@@ -283,11 +283,15 @@ def _copy_runs(request: Request, logs: Address, rows: Address, count: int) -> No
 
 
 @subroutine
-def _find_goals(request: Request, output: Output, count: int) -> None:
+def _find_goals(request: Request, output: Output, logs: Address, rows: Address, count: int) -> None:
+    """A relabelled row's own goal is not even prefetched."""
+    kept, goal_ids = local(), words(request.goal_ids)
     for index in range(count):
-        identifier = words(request.goal_ids)[index]
-        log = log_of(as_store(request.store), identifier)
-        row = row_of(log, identifier)
+        words(kept)[index] = words(rows)[index] | ~(goal_ids[index] >> 63)  # -1 where there is a goal id
+    _find_sources(output, logs, kept, count)
+    for index in range(count):
+        log = log_of(as_store(request.store), goal_ids[index])
+        row = row_of(log, goal_ids[index])
         if row >= 0:
             source = cell(as_leaf(log.leaves + (output.goal_leaf - 1) * LEAF_BYTES).column, row)
             words(output.sources)[index] = source
@@ -300,9 +304,11 @@ def _copy_scattered(request: Request, logs: Address, rows: Address, lasts: Addre
         for number in range(request.output_count):
             output = as_output(request.outputs + number * _OUTPUT_BYTES)
             if output.kind <= RETURN64 and (output.kind == OBS) == late:
-                _find_sources(output, logs, lasts if output.kind in (LAST, NEXT_OBS) else rows, count)
+                holders = lasts if output.kind in (LAST, NEXT_OBS) else rows
                 if output.goal_leaf:
-                    _find_goals(request, output, count)
+                    _find_goals(request, output, logs, holders, count)
+                else:
+                    _find_sources(output, logs, holders, count)
     if as_store(request.store).cold:
         _announce_sources(request, logs, count)
     has_wide = False

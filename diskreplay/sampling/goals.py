@@ -81,11 +81,12 @@ def choose_goals(address: Address, ids: int, count: int, goal_ids: int) -> None:
         sources, out = words(data_of(ids) + 8 * start), words(data_of(goal_ids) + 8 * start)
         for index in range(size):
             log = log_of(store, sources[index])
-            lasts[index] = last_row(log, row_of(log, sources[index]))
+            guesses[index] = row = row_of(log, sources[index])
+            lasts[index] = last_row(log, row)
             prefetch(cell(log.links, lasts[index]))
         for index in range(size):
             log, strategy = log_of(store, sources[index]), _strategy(rule, random_unit(store))
-            row, last = row_of(log, sources[index]), lasts[index]
+            row, last = guesses[index], lasts[index]
             out[index], guesses[index] = NO_ID, -1
             while strategy == RANDOM and out[index] == NO_ID:  # ends, as this episode has such a row
                 other, goal = at_offset(store, random_below(store, span))
