@@ -58,7 +58,8 @@ def kernel(function: Function) -> Function:
 def compiled(function: Function) -> Function:
     """A kernel that has run, without Numba's dispatch on the types of its arguments."""
     dispatcher: Any = function
-    return next(iter(dispatcher.overloads.values())).entry_point
+    # An OrderedDict's own values() hashes its keys in Python, and turns a Ctrl-C there into a KeyError.
+    return next(iter(dict.values(dispatcher.overloads))).entry_point
 
 
 def helper(function: Function) -> Function:
