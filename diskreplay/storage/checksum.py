@@ -138,12 +138,3 @@ def checksum_errors(log_address: Address, start: int, stop: int, key_stop: int, 
 @kernel
 def array_multiplier(array: int) -> int:
     return multiplier(array)
-
-
-def damaged_array(error: int, array_count: int) -> int | None:
-    """The number of the one array whose damage explains a checksum error, if there is one."""
-    for array in range(array_count):
-        difference = error * pow(array_multiplier(array), -1, 1 << 64) % (1 << 64)
-        if min(difference, (1 << 64) - difference) < 1 << 32:
-            return array
-    return None

@@ -4,7 +4,7 @@ Whatever comes from disk is checked against the mapped range before it is follow
 fails leaves a fault in the store's record, which the caller turns into an error naming the file.
 """
 
-from .native import helper, int32s, kernel, subroutine, viewer, words
+from .native import helper, int32s, subroutine, viewer, words
 from .records import (
     BAD_EPISODE,
     BAD_FORWARD,
@@ -233,8 +233,3 @@ def find_frames(log: LogRecord, leaf: LeafRecord, row: int, of_next: int, frames
     for index in range(missing):
         words(frames)[index] = newest + index * leaf.frame_bytes
     return True
-
-
-@kernel
-def id_at(log: Address, row: int) -> int:
-    return id_of(as_log(log), row)
