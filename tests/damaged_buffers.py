@@ -50,6 +50,7 @@ def build(path, *, checkpoint=True, killed=False):
                 owner.checkpoint("early")
             if serial == 8 * EPISODE:
                 owner.flush()
+        len(actor)  # evicts now, and not whenever its background thread next looks
     owner.sample(16)
     owner.update(owner.ids(), note=owner.get(owner.ids())["serial"].astype(np.float32))
     if killed:
