@@ -11,7 +11,8 @@ import diskreplay as dr
 
 @pytest.mark.parametrize(
     "arguments",
-    [["bytes"], ["impostors"], ["absurd"], ["random", "0", "8"], ["random-after-kill", "0", "8"]],
+    [["bytes"], ["impostors"], ["absurd"]]
+    + [[f"random{values}{kill}", "0", "8"] for values in ("", "-values") for kill in ("", "-after-kill")],
     ids=lambda arguments: arguments[0],
 )
 def test_damage(tmp_path, arguments):

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from damaged_buffers import flip
+from rich_buffers import CAPACITY, EPISODE, EPISODES, build, play, steps_of
 from syncs import syncs_replaced
 
 import diskreplay as dr
-from diskreplay.nested import flatten
 
-EPISODE, EPISODES, CAPACITY = 10, 24, 150
 LOG = "data-0/log-0"
 
 
@@ -22,63 +21,14 @@ def without_syncs():
         yield
 
 
-def play(buffer, episode):
-    random = np.random.default_rng(episode)
-    frames = random.integers(4, size=(EPISODE + 2, 24, 24), dtype=np.uint8)
-    for step in range(EPISODE):
-        buffer.add(
-            obs=frames[step : step + 2],
-            next_obs=frames[step + 1 : step + 3],
-            camera=random.integers(256, size=(8, 8, 3), dtype=np.uint8),
-            task=f"open drawer {episode // 4}",
-            points=random.random((step % 4, 3), np.float32),
-            reward=np.float32(step),
-            serial=episode * EPISODE + step,
-            terminated=step == EPISODE - 1,
-            priority=episode + 1.0,
-        )
-
-
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    path = tmp_path_factory.mktemp("values") / "original"
-    fields = {
-        "obs": dr.Field((2, 24, 24), "uint8", codec="zstd"),
-        "camera": dr.Field((8, 8, 3), "uint8", codec=dr.Jpeg(80)),
-        "points": dr.Field((None, 3), "float32"),
-    }
-    options = {"fields": fields, "frame_stack": 2, "shard_bytes": 4096, "metadata": {"env": "Maze"}}
-    with dr.ReplayBuffer(path, CAPACITY, sampler=dr.Prioritized(), **options) as buffer:
-        for episode in range(EPISODES):
-            play(buffer, episode)
-            buffer.episodes.label(len(buffer.episodes) - 1, number=episode)
-        buffer.add_field("score", dr.Field((2,), "float32"))
-        for value in (1, 2):  # the second time needs a second copy of the values
-            ids = buffer.ids()[::value]
-            buffer.update(ids, reward=np.full(len(ids), -value), score=np.full((len(ids), 2), value))
-        buffer.episodes.drop([2, 5])
-    return path
+    return build(tmp_path_factory.mktemp("values") / "original")
 
 
 @pytest.fixture
 def root(original, tmp_path):
     return shutil.copytree(original, tmp_path / "buffer")
-
-
-def steps_of(path, **options):
-    """Each step's values, priority and labels, by its serial."""
-    with dr.ReplayBuffer(path, mode="r", **options) as buffer:
-        assert buffer.metadata == {"env": "Maze"}
-        steps = {}
-        for index in range(len(buffer.episodes)):
-            ids = buffer.episodes.ids(index)
-            batch = flatten(buffer.get(ids) | {"priority": buffer.priorities(ids)})
-            del batch["id",]
-            for row, serial in enumerate(batch["serial",].tolist()):
-                step = {key: values[row : row + 1].tolist()[0] for key, values in batch.items()}
-                step["points", "values"] = step["points", "values"][: step["points", "length"]]
-                steps[serial] = step | {"labels": buffer.episodes.labels(index)}
-        return steps
 
 
 @pytest.mark.parametrize("copy", ["checkpoint", "restore", "fork", "archive", "archive.zip"])

@@ -1,6 +1,9 @@
 """Damage a buffer in many ways, and check each outcome. It prints each case first, so a crash names it.
 
-python tests/damage_cases.py FOLDER GROUP [SEED [COUNT]]
+python tests/support/damage_cases.py FOLDER GROUP [SEED [COUNT]]
+
+The groups are `bytes`, `impostors`, `absurd`, `random` and `random-values`, which scrambles a buffer with
+every kind of value and edit. The last two can end in `-after-kill`.
 """
 
 import faulthandler
@@ -11,8 +14,10 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+import damaged_buffers
 import numpy as np
-from damaged_buffers import CHECKPOINT, build, contents, flip, overwrite, reseal, snapshot, uses
+import rich_buffers
+from damaged_buffers import CHECKPOINT, flip, overwrite, reseal, snapshot
 from syncs import syncs_replaced
 
 import diskreplay as dr
@@ -161,25 +166,32 @@ def absurd_cases():
         )
 
 
-def random_cases(original, seed, count):
-    """Wild words in the arrays that the kernels follow. Those that land in unused bytes do no harm."""
+def random_cases(original, seed, count, *, everywhere):
+    """Wild words in the arrays that the kernels follow, or in all arrays and labels.
+
+    Those that land in unused bytes do no harm.
+    """
     random = np.random.default_rng(seed)
     followed = {"links", "forward", "episodes", "discards", "cursor", "priorities", "tokens", "tree"}
-    shards = sorted(path for path in original.glob("data-0/**/c.*") if followed & set(path.parts))
+    files = [*original.glob("data-0/**/c.*"), *original.glob("data-0/**/*.jsonl")]
+    shards = sorted(path for path in files if everywhere or followed & set(path.parts))
+    # Each array is as likely as any other, however many shards it has.
+    weights = np.array([1 / sum(other.parent == path.parent for other in shards) for path in shards])
     values = [0, -1, 1, 5, 40, 200, 1 << 20, (1 << 31) - 1, -(1 << 31), 0x7FF00000, 0x7FE00000]
 
     def scramble(path, places, words):
-        used = len(path.read_bytes()[:1024].rstrip(b"\0")) // 4 + 1
+        used = len(path.read_bytes()[: 4096 if everywhere else 1024].rstrip(b"\0")) // 4 + 1
         for place, word in zip(places, words, strict=True):
             overwrite(path, 4 * int(place * used), np.int32(word).tobytes())
 
     for number in range(count):
-        name, size = str(random.choice(shards).relative_to(original)), random.choice([1, 3, 30])
+        name = str(random.choice(shards, p=weights / weights.sum()).relative_to(original))
+        size = random.choice([1, 3, 30])
         damage = partial(scramble, places=random.random(size), words=random.choice(values, size))
         yield f"scramble {number} of {name}", name, damage
 
 
-def check_case(original, before, work, name, damage, *, must_show, killed):
+def check_case(subject, original, before, work, name, damage, *, must_show, killed):
     root = work / "case"
 
     def damaged_copy():
@@ -191,7 +203,7 @@ def check_case(original, before, work, name, damage, *, must_show, killed):
         return snapshot(work / "outside")
 
     elsewhere = damaged_copy()
-    for use in uses(root):
+    for use in subject.uses(root):
         try:
             use()
         except dr.DiskReplayError as error:
@@ -204,7 +216,7 @@ def check_case(original, before, work, name, damage, *, must_show, killed):
     report = dr.repair(root)
     assert bool(report.actions) == bool(problems)
     assert dr.verify(root) == []
-    after = contents(root)
+    after = subject.contents(root)
     if problems or not killed:  # damage past the last flush looks like a power cut
         assert after.keys() <= before.keys() or "stamps" in name  # times decide whose step is evicted
         is_uncounted = name == "data-0" and any("uncounted" in action for action in report.actions)
@@ -214,17 +226,21 @@ def check_case(original, before, work, name, damage, *, must_show, killed):
 
 def main(folder, group, seed=0, count=30):
     work, failures = Path(folder), 0
-    killed = group == "random-after-kill"
-    original = build(work / "original", killed=killed)
-    before = contents(original)
+    killed, has_values = group.endswith("-after-kill"), group.startswith("random-values")
+    subject = rich_buffers if has_values else damaged_buffers
+    original = subject.build(work / "original", killed=killed)
+    before = subject.contents(original)
     groups = {"bytes": byte_cases, "impostors": impostor_cases, "absurd": absurd_cases}
-    cases = groups[group]() if group in groups else random_cases(original, int(seed), int(count))
+    scrambles = partial(random_cases, original, int(seed), int(count), everywhere=has_values)
+    cases = groups.get(group, scrambles)()
     faulthandler.enable()
     for label, name, damage in cases:
         print(label, flush=True)
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:
-            check_case(original, before, work, name, damage, must_show=group in groups, killed=killed)
+            check_case(
+                subject, original, before, work, name, damage, must_show=group in groups, killed=killed
+            )
         except Exception:
             failures += 1
             print(f"FAILED {label}\n{traceback.format_exc()}", flush=True)
