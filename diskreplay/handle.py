@@ -173,6 +173,7 @@ class Handle:
                 RowStates(store), options.sampler, options.hindsight, options.n_step, options.gamma
             )
             if store.manifest.schema:
+                store.refresh()  # which maps the rewritten values, even beside a restore
                 batches.schema()
                 batches.state.catch_up()
         except Exception:  # the settings were refused, which is no crash

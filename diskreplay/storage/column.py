@@ -163,13 +163,13 @@ class Column:
             self.spec.describe(self.folder, length)
             self._described = length
 
-    def finish(self, stop: int, *, durably: bool = True) -> list[Path]:
+    def finish(self, stop: int, *, durably: bool = True, as_copy: bool = False) -> list[Path]:
         """Unmap the array, and fit its files to its length. Returns the files that must then be synced."""
         self._shards, last = {}, self.spec.shards(0, stop).stop
         ahead = (shard for shard in self.spec.shards_in(self.folder) if shard >= last)
         batched_calls.delete(list(filter(is_shard, map(self.path, ahead))))
         with files.unless_full():  # closing must work on a full disk
-            self.spec.finish(self.folder, stop, durably=durably)
+            self.spec.finish(self.folder, stop, durably=durably, as_copy=as_copy and CAN_REPLACE_MAPPED)
         paths = (self.folder / METADATA, self.path(last - 1))
         return [path for path in paths if os.path.lexists(path)]
 

@@ -63,6 +63,8 @@ class Store:
         self.follower = Follower()
         # The arrays that row state can have for each log, by their folders' names. The layer above knows.
         self.state_specs: Callable[[manifest.Manifest], dict[str, ArraySpec]] = lambda _: {}
+        # Maps files of the owner's that grow without a sign in the logs, for a handle that reads some.
+        self.watch: Callable[[], None] | None = None
         self.closed = False
         self._addresses = np.zeros(MAX_LOGS, np.int64)
         self.record = StoreRecord(logs=self._addresses.ctypes.data, cold=1)
@@ -83,7 +85,7 @@ class Store:
 
     def refresh(self) -> int:
         """Catch up with other handles. Returns the number of live rows."""
-        while (length := bookkeeping.refresh(self.address)) < 0:
+        while (length := bookkeeping.refresh(self.address)) < 0 or (self.watch and self._misses_watched()):
             self.raise_fault()
             if self._has_successor():
                 self.reload()
@@ -94,6 +96,16 @@ class Store:
             else:
                 self._replace([log for log in self.logs if log is not self._own and not log.keeps_up()])
         return length
+
+    def _misses_watched(self) -> bool:
+        """Whether a restore may have deleted the watched files before they were mapped."""
+        assert self.watch
+        try:
+            self.watch()
+        except (DamagedError, OSError):
+            if self._revision() == self.record.revision:
+                raise
+        return self._revision() != self.record.revision
 
     def raise_fault(self) -> None:
         if self.closed:
@@ -245,7 +257,7 @@ class Store:
             column.release(UNLIMITED)
 
     def abandon(self) -> None:
-        self.closed, self._own = True, None
+        self.closed, self._own, self.watch = True, None, None
         self.record.fault = 1  # sends every refresh to raise_fault
         self._addresses[:] = _EMPTY_LOG.address  # a callback or a signal handler can close it amid a call
         self._install([])

@@ -198,10 +198,21 @@ def unshare(path: Path) -> None:
     with opened(path) as descriptor:
         if os.fstat(descriptor).st_nlink == 1:
             return
+    with changing_a_copy(path):
+        pass
+
+
+@contextmanager
+def changing_a_copy(path: Path) -> Iterator[Path]:
+    """Yield a copy of a file, which then takes its place. Whoever has the old one keeps it unchanged."""
     staging = path.with_name(DRAFT)
-    copy_sparse(path, staging)
-    sync_file(staging)
-    replace(staging, path)
+    try:
+        copy_sparse(path, staging)
+        yield staging
+        sync_file(staging)
+        replace(staging, path)
+    finally:
+        staging.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 

@@ -11,6 +11,7 @@ from places import FIXTURES
 
 import diskreplay as dr
 from diskreplay.sampling.rowstate.overlays import Overlay
+from diskreplay.storage.column import WatchedColumn
 
 
 def add_episodes(buffer):
@@ -113,3 +114,23 @@ def test_a_reader_opens_while_a_restore_deletes_the_updates(tmp_path, monkeypatc
         monkeypatch.setattr(Overlay, "open_copies", after_a_restore)
         with dr.ReplayBuffer(tmp_path, mode="r") as reader:
             assert (reader.sample(64)["reward"] == 1).all()
+
+
+def test_a_draw_keeps_the_updates_that_a_restore_deletes_before_they_are_mapped(tmp_path, monkeypatch):
+    with dr.ReplayBuffer(tmp_path, shard_bytes=4096) as buffer:
+        buffer.update(add_episodes(buffer), reward=np.full(3000, -1))
+        with dr.ReplayBuffer(tmp_path, mode="r") as reader, reader._handle.lock:
+            reader.sample(1)
+            add_episodes(buffer)
+            buffer.update(buffer.ids(), reward=np.full(6000, -1))
+            buffer.checkpoint("all")
+            follow = WatchedColumn.follow
+
+            def after_a_restore(column, start, stop):
+                monkeypatch.undo()
+                buffer.restore("all")
+                return follow(column, start, stop)
+
+            monkeypatch.setattr(WatchedColumn, "follow", after_a_restore)
+            assert (reader.sample(256)["reward"] == -1).all()
+            assert dr.UNDO in buffer.checkpoints

@@ -52,6 +52,23 @@ def test_a_closed_buffer_looks_no_larger_than_it_is(tmp_path, steps, checkpoints
         assert dr.verify(tmp_path / name) == []
 
 
+def test_a_named_writers_rewritten_values_are_cut_short_under_a_reader(tmp_path):
+    with dr.ReplayBuffer(tmp_path, writer="actor") as actor:
+        add_steps(actor, 0, 100)
+        with dr.ReplayBuffer(tmp_path, mode="r") as reader:
+            for value, stop in [(-1, 20_000), (-2, 20_100), (-3, 40_000)]:
+                with dr.ReplayBuffer(tmp_path) as owner:
+                    owner.update(ids := owner.ids(), reward=np.full(len(ids), value))
+                    assert (reader.get(ids)["reward"] == value).all()
+                add_steps(actor, len(ids), stop)
+                expected = [value] * len(ids) + list(range(len(ids), stop))
+                assert reader.get(reader.ids())["reward"].tolist() == expected
+    dr.ReplayBuffer(tmp_path).close()
+    apparent, real = sizes(tmp_path / "data-0/sampling")
+    assert apparent <= 2 * real + (2 << 20)
+    assert dr.verify(tmp_path) == []
+
+
 def test_zarr_reads_whole_arrays_of_the_exact_length_after_each_close(tmp_path):
     done = 0
     with dr.ReplayBuffer(tmp_path, shard_bytes=1 << 19) as buffer:

@@ -11,7 +11,6 @@ from diskreplay.sampling.rows import Rows, Scope
 from diskreplay.sampling.rowstate.follower import RowStates, StateRule
 from diskreplay.sampling.samplers import BUILT_IN, Sampler, Uniform
 from diskreplay.sampling.selection import Selection
-from diskreplay.storage.format import manifest
 from diskreplay.storage.schema import Schema
 
 from . import relabeling
@@ -89,7 +88,6 @@ class Batches:
 
     def reader(self) -> Reader:
         if self._reader is None:
-            self._open_overlays()
             schema = self.store.manifest.whole_schema()
             if schema is None:
                 raise NotEnoughDataError(f"{self.store.root} is empty")
@@ -101,18 +99,6 @@ class Batches:
                 self._plain = reader.whole_layout(_DISCOUNT)
             self._reader = reader
         return self._reader
-
-    def _open_overlays(self) -> None:
-        """A restore in another process can delete their folder meanwhile, which is no damage."""
-        while not self.state.owned:
-            try:
-                self.state.overlays_to_read()
-                return
-            except (DamagedError, OSError):
-                if manifest.read(self.store.root).data == self.store.manifest.data:
-                    raise
-                self.store.reload()
-                self.store.refresh()
 
     def contents(self, wanted: Wanted | None, *, relabels: bool = True) -> Contents:
         """The checked form of a call's arguments. Without `relabels`, hindsight does not apply."""

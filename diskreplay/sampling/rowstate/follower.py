@@ -80,7 +80,18 @@ class RowStates(Follower):
     def notice_overlays(self) -> None:
         self.rewritten: dict[KeyPath, list[Overlay]] = {}  # by the field, as of the last `catch_up`
         self._knows_overlays, self._version = False, -1
+        self.store.watch = None if self.owned else self._watch_overlays
         self.on_reset()
+
+    def _watch_overlays(self) -> None:
+        """Map the rewritten values that the owner has made room for."""
+        if not self._knows_overlays and self.store.manifest.schema:
+            self._attach_overlays()
+        if not self.rewritten:
+            self.store.watch = None
+        for overlays in self.rewritten.values():
+            for overlay in overlays:
+                overlay.catch_up(evicts=False)
 
     def _drop_tree(self) -> None:
         self._tree: SumTree | None = None
@@ -217,12 +228,8 @@ class RowStates(Follower):
 
     def overlays_to_read(self) -> dict[KeyPath, list[Overlay]]:
         """The overlays of fields, ready for any live row."""
-        if self._knows_overlays and not self.rewritten:
-            return self.rewritten
-        self.catch_up()
-        if not self.owned:  # the owner may have made room for more rows, which does not show in the logs
-            for overlay in self._overlays.values():
-                overlay.catch_up()
+        if self.rewritten or not self._knows_overlays:
+            self.catch_up()
         return self.rewritten
 
     def plan_rewards(self, ids: np.ndarray, rewards: np.ndarray) -> Callable[[], None]:

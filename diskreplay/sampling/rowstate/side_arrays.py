@@ -22,7 +22,7 @@ from diskreplay.storage.format.arrays import METADATA, ArraySpec, describe_group
 from diskreplay.storage.format.ownership import CONTROL, SAMPLING, TREE
 from diskreplay.storage.format.records import MAX_LOGS, LogRecord
 from diskreplay.storage.format.settings import Manifest
-from diskreplay.storage.log.view import Log
+from diskreplay.storage.log.view import UNLIMITED, Log
 from diskreplay.storage.store import Store
 from diskreplay.structs import Address, Record, record
 from diskreplay.system import batched_calls, files, removal
@@ -118,6 +118,7 @@ class SideArrays:
         self.columns: list[Column] = []
         self._marks = (Marks * MAX_LOGS)()
         self.marks: list[Marks] = []
+        self._sessions: dict[int, int] = {}  # for each log, the owner's session when its files were mapped
         self.address = ctypes.addressof(self._marks)
         # A state that cannot restart is never removed, and its note is written before its arrays.
         needs_note = not kind.restarts and ownership.has_state_arrays(self.folder, len(store.logs))
@@ -228,6 +229,11 @@ class SideArrays:
         if len(self.marks) == log.index:
             self._attach(log)
         marks, column, record = self.marks[log.index], self.columns[log.index], log.record
+        session = self.store.logs[0].record.session
+        if log.index and self._sessions.get(log.index) != session:  # a closing owner replaces the last shard
+            marks.room = marks.tail
+            column.release(UNLIMITED)
+            self._sessions[log.index] = session
         if marks.room < record.tail:  # the files in between may be gone
             marks.room = marks.tail = record.tail
         assert isinstance(column, WatchedColumn)
@@ -262,11 +268,10 @@ class SideArrays:
                     entry[1:] = before[1:]
                 elif (start := max(entry[0], before[0])) < entry[1]:
                     sync_rows([(column, start >> shift, -(-entry[1] >> shift), 0)])
-                # Readers map rewritten values. If a named writer went on, they would read past a short file.
-                if closing and not (index and self.kind.may_tear):
-                    batched_calls.sync_files(column.finish(-(-entry[1] >> shift)))
-                elif closing:
-                    files.sync_file(column.folder / METADATA)
+                if closing:
+                    # Readers map rewritten values, and go on to the rows that a named writer adds later.
+                    as_copy = index > 0 and self.kind.may_tear
+                    batched_calls.sync_files(column.finish(-(-entry[1] >> shift), as_copy=as_copy))
             files.sync_folder(self.folder)
             self._synced = number if sync else self._synced
             if not is_newest:

@@ -9,7 +9,7 @@ import json
 import math
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -126,8 +126,11 @@ class ArraySpec:
         files.set_size(descriptor, self.file_bytes)  # in one step, so that no reader meets a size in between
         self.format(descriptor)
 
-    def shorten(self, path: Path, rows: int, *, durably: bool = False) -> None:
-        """Cut the last shard of an array of this length short, if that halves it. It must not be mapped."""
+    def shorten(self, path: Path, rows: int, *, durably: bool = False, as_copy: bool = False) -> None:
+        """Cut the last shard of an array of this length short, if that halves it.
+
+        Reading a map beyond the end of its file is a crash. Where a reader might, `as_copy` spares its file.
+        """
         last, remainder = divmod(rows, 1 << self.shift)
         if not remainder:
             return
@@ -137,15 +140,18 @@ class ArraySpec:
         with suppress(FileNotFoundError, PermissionError):
             if 2 * room <= self._form_of(path.lstat().st_size)[0]:
                 files.unshare(path)
-                with files.opened(path, os.O_RDWR) as descriptor:
+                with (
+                    files.changing_a_copy(path) if as_copy else nullcontext(path) as shortened,
+                    files.opened(shortened, os.O_RDWR) as descriptor,
+                ):
                     os.ftruncate(descriptor, size)
                     if durably:  # the index lies where rows would, until the new size is on the disk
                         files.sync(descriptor)
                     files.write_at(descriptor, index, size - len(index))
 
-    def finish(self, folder: Path, rows: int, *, durably: bool = False) -> None:
+    def finish(self, folder: Path, rows: int, *, durably: bool = False, as_copy: bool = False) -> None:
         """Fit an array's last shard and its metadata to its length."""
-        self.shorten(folder / self.shard_name(rows >> self.shift), rows, durably=durably)
+        self.shorten(folder / self.shard_name(rows >> self.shift), rows, durably=durably, as_copy=as_copy)
         self.describe(folder, rows)
 
     def write_shard(self, path: Path, rows: bytes = b"") -> None:
