@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.jit.compiling import helper, kernel
 from diskreplay.jit.operations import data_of, int32s, octets
 from diskreplay.storage.format.records import DISCARDED, LAST_SHIFT, NEXT_KEY, OBS_KEY, LogRecord
-from diskreplay.storage.log import bookkeeping
+from diskreplay.storage.log import bookkeeping, following
 from diskreplay.storage.log.checking import FRAME, KEYFRAME, LINK, STAMP, Audit, as_audit, harm_of
 from diskreplay.storage.log.lookup import as_log, cell, link_of, widen
 from diskreplay.storage.log.view import DERIVED, UNLIMITED, Log, room_of
@@ -93,7 +93,7 @@ def evict(survey: Survey) -> None:
     for log, serial in zip(store.logs, store.manifest.first_live, strict=False):
         bookkeeping.evict_to(log.address, log.first_row_from(serial))
     store.record.capacity, store.record.fault = store.manifest.capacity or UNLIMITED, 0
-    bookkeeping.refresh(store.address)
+    following.refresh(store.address)
     store.record.fault = 0  # damaged rows that were evicted
 
 

@@ -9,7 +9,7 @@ from diskreplay.storage.format.records import NO_ID, LogRecord, StoreRecord
 from diskreplay.storage.log.lookup import as_log, as_store, cell, id_of, log_of, row_of
 from diskreplay.structs import Address
 
-from .eligibility import span_of
+from .eligibility import rows_in_all_logs
 
 
 @helper
@@ -42,7 +42,7 @@ def _age(store: StoreRecord, own: LogRecord, row: int, lows: Address, highs: Add
 @subroutine
 def _id_of_age(store: StoreRecord, age: int) -> int:
     """A binary search in all logs at once: the row stays between `lows` and `highs`."""
-    lows, highs, firsts, left = local(), local(), local(), span_of(store)
+    lows, highs, firsts, left = local(), local(), local(), rows_in_all_logs(store)
     _whole_logs(store, lows, highs)
     while True:
         index, offset = 0, left >> 1
@@ -63,7 +63,7 @@ def _id_of_age(store: StoreRecord, age: int) -> int:
 def ids_of_ages(address: Address, ages: int, count: int) -> None:
     """Turn ages into ids, in place."""
     store, values = as_store(address), words(data_of(ages))
-    span, first = span_of(store), as_log(words(store.logs)[0])
+    span, first = rows_in_all_logs(store), as_log(words(store.logs)[0])
     for index in range(count):
         if not 0 <= values[index] < span:
             values[index] = NO_ID

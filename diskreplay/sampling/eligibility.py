@@ -21,7 +21,7 @@ from diskreplay.storage.format.records import (
     LogRecord,
     StoreRecord,
 )
-from diskreplay.storage.log.bookkeeping import oldest_log
+from diskreplay.storage.log.following import oldest_log
 from diskreplay.storage.log.lookup import (
     as_log,
     as_store,
@@ -151,7 +151,7 @@ def is_eligible(log: LogRecord, row: int, rule: Rule) -> bool:
 
 
 @helper
-def span_of(store: StoreRecord) -> int:
+def rows_in_all_logs(store: StoreRecord) -> int:
     span = 0
     for index in range(store.log_count):
         log = as_log(words(store.logs)[index])
@@ -176,7 +176,7 @@ def draw_uniform(rule_address: Address, ids: int, count: int) -> int:
     """Draw by rejection. Returns how many ids it has drawn, which is less than `count` if it gave up."""
     rule, out = as_rule(rule_address), words(data_of(ids))
     store, logs, rows = as_store(rule.store), words(local()), words(local())
-    span, drawn, patience = span_of(store), 0, PATIENCE
+    span, drawn, patience = rows_in_all_logs(store), 0, PATIENCE
     while span > 0 and drawn < count and patience > 0:
         size = min(_ROUND_ROWS, count - drawn)
         for index in range(size):
@@ -196,7 +196,7 @@ def draw_uniform(rule_address: Address, ids: int, count: int) -> int:
 def ids_at(store_address: Address, offsets: int, count: int) -> None:
     """Turn offsets into ids, in place."""
     store, values = as_store(store_address), words(data_of(offsets))
-    span = span_of(store)
+    span = rows_in_all_logs(store)
     for index in range(count):
         if 0 <= values[index] < span:
             address, row = at_offset(store, values[index])

@@ -82,8 +82,8 @@ def _copy_sampling_state(store: Store, target: Path) -> None:
         for log in store.logs:
             if (folder := target / name / log.folder.name).exists():
                 lacking = set(spec.shards(log.record.tail, log.record.head)) - set(spec.shards_in(folder))
-                oldest = min(spec.shards_in(source / name / log.folder.name), default=0)
-                if store.logs[0].has_writer and any(shard < oldest for shard in lacking):
+                present = spec.shards_in(source / name / log.folder.name) if lacking else []
+                if present and min(lacking) < present[0] and store.logs[0].has_writer:
                     raise _Overtaken(source / name, "its owner keeps evicting it")
                 Column(folder, spec).finish(log.record.head, durably=False)
 

@@ -17,7 +17,7 @@ from .format import manifest
 from .format.arrays import ArraySpec
 from .format.records import MAX_LOGS, LogRecord, StoreRecord
 from .format.state import writer_lock
-from .log import bookkeeping
+from .log import bookkeeping, following
 from .log.view import UNLIMITED, Log
 
 _CHORES_NANOSECONDS = 100_000_000
@@ -85,11 +85,11 @@ class Store:
 
     def refresh(self) -> int:
         """Catch up with other handles. Returns the number of live rows."""
-        while (length := bookkeeping.refresh(self.address)) < 0 or (self.watch and self._misses_watched()):
+        while (length := following.refresh(self.address)) < 0 or (self.watch and self._misses_watched()):
             self.raise_fault()
             if self._has_successor():
                 self.reload()
-            elif length == bookkeeping.CHORES_DUE:
+            elif length == following.CHORES_DUE:
                 self._do_chores()
             elif self._revision() != self.record.revision:
                 self.reload()

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from crash_workload import Counting
+from crash_steps import Counting
 from mounts import small_disk
 from places import FIXTURES
 

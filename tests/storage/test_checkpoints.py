@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 
-import crash_workload as work
 import numpy as np
 import pytest
+from crash_contents import Content, check_content, note_ids, read_content, serials_by_id
+from crash_steps import SAMPLERS, open_buffer
+from crash_workload import Workload
 from mounts import small_disk
 from numbered_steps import files_under
 from places import ROOT
@@ -20,8 +22,8 @@ import diskreplay as dr
 @pytest.fixture
 def run(tmp_path):
     """A prioritized buffer that has evicted, with open episodes and uneven priorities."""
-    with work.open_buffer(tmp_path / "b", dr.Prioritized(), seed=1, flush_interval=None) as buffer:
-        workload = work.Workload(buffer, work.Content(), np.random.default_rng(0), 0)
+    with open_buffer(tmp_path / "b", dr.Prioritized(), seed=1, flush_interval=None) as buffer:
+        workload = Workload(buffer, Content(), np.random.default_rng(0), 0)
         move_on(workload)
         yield workload
 
@@ -39,7 +41,7 @@ def draws(buffer):
     return [buffer.sample(8)["id"].tolist() for _ in range(3)]
 
 
-@pytest.mark.parametrize("sampler", work.SAMPLERS, ids=lambda sampler: type(sampler).__name__)
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: type(sampler).__name__)
 def test_a_restore_brings_back_rows_priorities_and_draws_after_eviction(run, sampler):
     buffer = run.buffer
     buffer.sampler = sampler
@@ -61,7 +63,7 @@ def test_a_restore_can_be_undone_and_so_can_that(run):
     buffer.checkpoint("then")
     then = everything(buffer)
     buffer.resize(100)
-    run.content = work.read_content(buffer)
+    run.content = read_content(buffer)
     move_on(run)
     now = everything(buffer)
     for name, state in [("then", then), (dr.UNDO, now), (dr.UNDO, then)]:
@@ -104,12 +106,12 @@ def test_no_id_is_given_out_again_and_old_ones_update_nothing(run):
     buffer.checkpoint("then")
     for name in ("then", dr.UNDO, "then", "then"):
         run.make("add_batch")
-        work.note_ids(known, work.serials_by_id(buffer))
+        note_ids(known, serials_by_id(buffer))
         abandoned = buffer.ids()[-3:]
         buffer.restore(name)
         run.episodes.clear()
         run.make("add_batch")
-        work.note_ids(known, work.serials_by_id(buffer))
+        note_ids(known, serials_by_id(buffer))
         buffer.update_priorities(abandoned, 77.0)
         assert 77.0 not in buffer.priorities(buffer.ids())
 
@@ -164,7 +166,7 @@ def test_an_unknown_name_is_refused_with_the_known_ones(run, tmp_path):
             call("never")
     assert buffer.checkpoints == ["then"]
     move_on(run)
-    assert work.read_content(buffer).serials == run.content.serials
+    assert read_content(buffer).serials == run.content.serials
 
 
 def test_deleting_a_checkpoint_frees_what_only_it_held(run):
@@ -187,7 +189,7 @@ def test_nothing_done_later_changes_a_byte_of_a_checkpoint_or_a_fork(run, tmp_pa
         run.make("update_priorities", "update", "discard_episode", "add_batch", "sample")
         move_on(run)
         buffer.restore("then")
-        run.content, run.episodes = work.read_content(buffer), {}
+        run.content, run.episodes = read_content(buffer), {}
     assert [files_under(folder) for folder in folders] == before
 
 
@@ -200,12 +202,12 @@ def test_a_fork_starts_equal_and_never_touches_its_parent(run, tmp_path):
         assert draws(one) != draws(two) != draws(parent)
         parent.close()
         before = files_under(parent.path)
-        forked = work.Workload(one, run.content, run.rng, run.serial)
+        forked = Workload(one, run.content, run.rng, run.serial)
         forked.make("update_priorities", "update", "add_batch", "discard_episode")
         move_on(forked)
         assert files_under(parent.path) == before
         shutil.rmtree(parent.path, ignore_errors=not CAN_FORK)  # Windows keeps what the forks have mapped
-        assert work.read_content(two).serials == run.content.serials
+        assert read_content(two).serials == run.content.serials
     assert dr.verify(tmp_path / "one") == dr.verify(tmp_path / "two") == []
 
 
@@ -239,13 +241,13 @@ def test_a_reader_checkpoints_and_forks_the_unflushed_rows_of_a_live_writer(run,
     with dr.ReplayBuffer(run.buffer.path, mode="r") as reader:
         reader.checkpoint("by a reader")
         with reader.fork(tmp_path / "fork") as fork:
-            work.check_content(work.read_content(fork), [run.content])
+            check_content(read_content(fork), [run.content])
         with pytest.raises(dr.ReadOnlyError):
             reader.restore("by a reader")
     then = run.content
     move_on(run)
     run.buffer.restore("by a reader")
-    work.check_content(work.read_content(run.buffer, with_checkpoints=False), [then])
+    check_content(read_content(run.buffer, with_checkpoints=False), [then])
 
 
 def linked(folder):

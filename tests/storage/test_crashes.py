@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import crash_workload as work
 import numpy as np
 import pytest
+from crash_contents import Content, check_folder, read_content
+from crash_steps import open_buffer
+from crash_workload import Workload, warm_up
 from interrupts import interrupt_calls
 from mounts import small_disk
 from places import SUPPORT
@@ -74,11 +76,11 @@ def test_a_creation_that_a_power_cut_meets_can_be_repeated(memory):
         disk.sync(descriptor)
 
     with syncs_going_to(on_sync):
-        work.open_buffer(disk.root / "buffer").close()
+        open_buffer(disk.root / "buffer").close()
     disk.close()
     for root in roots:
-        with work.open_buffer(root / "buffer") as buffer:
-            assert work.read_content(buffer) == work.Content()
+        with open_buffer(root / "buffer") as buffer:
+            assert read_content(buffer) == Content()
 
 
 def test_a_fork_that_a_power_cut_meets_is_whole_or_absent(memory):
@@ -95,8 +97,8 @@ def test_a_fork_that_a_power_cut_meets_is_whole_or_absent(memory):
             cut()
         disk.sync(descriptor)
 
-    with syncs_going_to(on_sync), work.open_buffer(disk.root / "buffer", dr.Prioritized()) as buffer:
-        workload = work.Workload(buffer, work.Content(), rng, 0)
+    with syncs_going_to(on_sync), open_buffer(disk.root / "buffer", dr.Prioritized()) as buffer:
+        workload = Workload(buffer, Content(), rng, 0)
         workload.make(*["extend"] * 5, "update_priorities")
         with buffer.fork(disk.root / "forks/one"):
             cut()
@@ -105,7 +107,7 @@ def test_a_fork_that_a_power_cut_meets_is_whole_or_absent(memory):
     forks = [root / "forks/one" for root in roots]
     assert not forks[0].exists() and forks[-1].exists()
     for path in [*filter(Path.exists, forks), *(root / "buffer" for root in roots)]:
-        work.check_folder(path, [workload.content], dr.Prioritized(), {})
+        check_folder(path, [workload.content], dr.Prioritized(), {})
 
 
 def test_ctrl_c_at_any_line_leaves_a_usable_buffer(memory, either_kind):
@@ -114,12 +116,12 @@ def test_ctrl_c_at_any_line_leaves_a_usable_buffer(memory, either_kind):
 
 
 def test_ctrl_c_from_a_real_signal_leaves_a_usable_buffer(memory, either_kind):
-    work.warm_up(memory / "b")
+    warm_up(memory / "b")
     rng, interrupts = np.random.default_rng(0), 0
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with work.open_buffer(memory / "b", dr.Prioritized(), flush_interval=0.005) as buffer:
-            workload = work.Workload(buffer, work.Content(), rng, 0)
+        with open_buffer(memory / "b", dr.Prioritized(), flush_interval=0.005) as buffer:
+            workload = Workload(buffer, Content(), rng, 0)
             while interrupts < 100:
                 call = workload.plan(str(rng.choice(["extend", "add", "flush", "update_priorities"])))
                 try:
@@ -133,4 +135,4 @@ def test_ctrl_c_from_a_real_signal_leaves_a_usable_buffer(memory, either_kind):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
-    work.check_folder(memory / "b", [workload.content], dr.Prioritized(), {})
+    check_folder(memory / "b", [workload.content], dr.Prioritized(), {})

@@ -7,9 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-import crash_workload as work
 import numpy as np
 import pytest
+from crash_contents import Content, check_content, check_folder, read_content
+from crash_steps import SAMPLERS, check_rows, open_buffer
+from crash_workload import Workload, any_sampler, warm_up
 from mounts import read_only_view
 from numbered_steps import files_under
 from processes import CHILDREN, needs_posix, needs_proc
@@ -21,13 +23,13 @@ PATIENCE = 120
 
 @pytest.fixture(scope="module", autouse=True)
 def warm_kernels(tmp_path_factory):
-    work.warm_up(tmp_path_factory.mktemp("warm") / "b")
+    warm_up(tmp_path_factory.mktemp("warm") / "b")
 
 
 @pytest.fixture
 def run(tmp_path):
-    with work.open_buffer(tmp_path / "b", dr.Prioritized(), seed=1, flush_interval=0.01) as buffer:
-        workload = work.Workload(buffer, work.Content(), np.random.default_rng(0), 0)
+    with open_buffer(tmp_path / "b", dr.Prioritized(), seed=1, flush_interval=0.01) as buffer:
+        workload = Workload(buffer, Content(), np.random.default_rng(0), 0)
         workload.make(*["extend"] * 6, "update_priorities")
         yield workload
 
@@ -48,8 +50,8 @@ def in_child(function, *arguments):
 
 
 def write_and_wait(pipe, path):
-    buffer = work.open_buffer(path, dr.Prioritized(), flush_interval=None)
-    workload = work.Workload(buffer, work.Content(), np.random.default_rng(0), 0)
+    buffer = open_buffer(path, dr.Prioritized(), flush_interval=None)
+    workload = Workload(buffer, Content(), np.random.default_rng(0), 0)
     workload.make(
         *["extend"] * 6, "checkpoint", "extend", "discard_episode", "add_batch", "update_priorities"
     )
@@ -70,36 +72,36 @@ def killed_writer(path):
 
 
 def test_a_reader_opened_before_the_first_write_follows_everything(tmp_path):
-    rng, content, serial = np.random.default_rng(0), work.Content(), 0
-    work.open_buffer(tmp_path / "b").close()
-    readers = [work.open_buffer(tmp_path / "b", sampler, mode="r") for sampler in work.SAMPLERS[:4]]
+    rng, content, serial = np.random.default_rng(0), Content(), 0
+    open_buffer(tmp_path / "b").close()
+    readers = [open_buffer(tmp_path / "b", sampler, mode="r") for sampler in SAMPLERS[:4]]
     for _ in range(3):
-        with work.open_buffer(tmp_path / "b", work.any_sampler(rng)) as writer:
-            workload = work.Workload(writer, content, rng, serial)
+        with open_buffer(tmp_path / "b", any_sampler(rng)) as writer:
+            workload = Workload(writer, content, rng, serial)
             for _ in range(60):
                 workload.make(None)
                 reader = readers[rng.integers(len(readers))]
-                assert work.read_content(reader, with_checkpoints=False).serials == workload.content.serials
+                assert read_content(reader, with_checkpoints=False).serials == workload.content.serials
                 assert reader.checkpoints == writer.checkpoints
         content, serial = workload.content, workload.serial
 
 
 def keep_reading(pipe, path, sampler, reopens):
-    reader, batches = work.open_buffer(path, sampler, mode="r"), 0
+    reader, batches = open_buffer(path, sampler, mode="r"), 0
     pipe.send("reading")
     while not pipe.poll() or not batches:
         if reopens:
-            reader = work.open_buffer(path, sampler, mode="r")
+            reader = open_buffer(path, sampler, mode="r")
         with suppress(dr.NotEnoughDataError):
-            work.check_rows(reader.sample(32))
-            work.check_rows(reader.sample_sequences(4, 2))
+            check_rows(reader.sample(32))
+            check_rows(reader.sample_sequences(4, 2))
             batches += 1
-    pipe.send(work.read_content(reader, with_checkpoints=False).serials)
+    pipe.send(read_content(reader, with_checkpoints=False).serials)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_other_processes_read_only_true_rows_whatever_the_writer_does(run, seed):
-    run.rng, path, sampler = np.random.default_rng(seed), run.buffer.path, work.SAMPLERS[3 * seed % 5]
+    run.rng, path, sampler = np.random.default_rng(seed), run.buffer.path, SAMPLERS[3 * seed % 5]
     with (
         in_child(keep_reading, path, sampler, False) as one,
         in_child(keep_reading, path, sampler, True) as two,
@@ -126,11 +128,11 @@ def test_a_reader_keeps_its_priorities_to_itself(run):
 def test_a_killed_buffer_reads_and_forks_from_read_only_storage(tmp_path):
     content = killed_writer(tmp_path / "b")
     with read_only_view(tmp_path / "b", tmp_path / "view") as view:
-        for sampler in work.SAMPLERS:
-            work.check_folder(view, [content], sampler, {})
+        for sampler in SAMPLERS:
+            check_folder(view, [content], sampler, {})
         with dr.ReplayBuffer(view, mode="r") as reader:
             with reader.fork(tmp_path / "fork") as fork:
-                assert work.read_content(fork).serials == content.serials
+                assert read_content(fork).serials == content.serials
             with pytest.raises(dr.StorageError, match="Read-only"):
                 reader.checkpoint("new")
         with pytest.raises(dr.StorageError, match="Read-only"):
@@ -149,8 +151,8 @@ def test_a_derived_folder_lost_before_the_first_flush_is_made_again(tmp_path):
 def test_reading_a_killed_buffer_changes_no_file(tmp_path):
     content = killed_writer(tmp_path / "b")
     before = files_under(tmp_path / "b")
-    with work.open_buffer(tmp_path / "b", dr.Prioritized(), mode="r") as reader:
-        assert work.read_content(reader) == content
+    with open_buffer(tmp_path / "b", dr.Prioritized(), mode="r") as reader:
+        assert read_content(reader) == content
         reader.update_priorities(reader.ids(), 5.0)
     assert files_under(tmp_path / "b") == before
 
@@ -161,16 +163,16 @@ def test_a_folder_copied_after_a_kill_opens_whole_and_leaves_the_original_alone(
     content = killed_writer(tmp_path / "b")
     before = files_under(tmp_path / "b")
     subprocess.run([*command.split(), tmp_path / "b", tmp_path / "copy"], check=True)
-    with work.open_buffer(tmp_path / "copy", dr.Prioritized()) as copy:
-        work.check_content(work.read_content(copy), [content])
-        workload = work.Workload(copy, content, np.random.default_rng(1), 10_000)
+    with open_buffer(tmp_path / "copy", dr.Prioritized()) as copy:
+        check_content(read_content(copy), [content])
+        workload = Workload(copy, content, np.random.default_rng(1), 10_000)
         workload.make("update_priorities", "update", "extend", "extend", "resize", "restore")
         with dr.ReplayBuffer(tmp_path / "b", mode="r") as original:
-            assert work.read_content(original) == content
+            assert read_content(original) == content
         assert not dr.describe(tmp_path / "b")["writer_live"]
     assert files_under(tmp_path / "b") == before
     shutil.rmtree(tmp_path / "b")
-    work.check_folder(tmp_path / "copy", [workload.content], dr.Prioritized(), {})
+    check_folder(tmp_path / "copy", [workload.content], dr.Prioritized(), {})
 
 
 def test_threads_add_sample_flush_and_checkpoint_at_once(run):
@@ -179,14 +181,14 @@ def test_threads_add_sample_flush_and_checkpoint_at_once(run):
     def learn():
         while not adding.done():
             batch = buffer.sample(16)
-            work.check_rows(batch)
+            check_rows(batch)
             buffer.update_priorities(batch["id"], 2.0)
 
     def keep_house():
         rng = np.random.default_rng(0)
         while not adding.done():
             buffer.flush()
-            buffer.sampler = work.any_sampler(rng)
+            buffer.sampler = any_sampler(rng)
             if rng.random() < 0.1:
                 buffer.checkpoint("latest", overwrite=True)
 
@@ -194,7 +196,7 @@ def test_threads_add_sample_flush_and_checkpoint_at_once(run):
         adding = pool.submit(run.make, *["add", "extend", "add_batch"] * 150)
         for job in [adding, *map(pool.submit, (learn, keep_house, keep_house))]:
             job.result(PATIENCE)
-    assert work.read_content(buffer).serials == run.content.serials
+    assert read_content(buffer).serials == run.content.serials
     buffer.close()
     assert dr.verify(buffer.path) == []
 
@@ -206,7 +208,7 @@ def act_as_worker(pipe, buffer):
     pipe.send(buffer.sample(32)["id"].tolist())
     buffer.update_priorities(buffer.ids(), 3.0)
     pipe.recv()
-    pipe.send(work.read_content(buffer).serials)
+    pipe.send(read_content(buffer).serials)
     buffer.close()
 
 
@@ -220,7 +222,7 @@ def test_a_buffer_in_a_worker_is_a_reader_with_its_own_draws(run, cross):
             pipe.send("go on")
             assert pipe.recv() == run.content.serials
     run.make("extend")
-    work.check_content(work.read_content(buffer), [run.content])
+    check_content(read_content(buffer), [run.content])
     assert dr.describe(buffer.path)["writer_live"]
 
 
@@ -238,7 +240,7 @@ def test_a_fork_while_another_thread_is_inside_a_call_does_not_hang(run):
     with ThreadPoolExecutor(1) as pool:
         adding = pool.submit(run.make, *["extend", "flush"] * 30)
         while not adding.done():
-            with in_child(lambda _: work.check_rows(run.buffer.sample(8))):
+            with in_child(lambda _: check_rows(run.buffer.sample(8))):
                 pass
         adding.result()
 
@@ -258,7 +260,7 @@ def test_a_forked_child_lets_go_of_the_shards_and_can_finish_a_scan(run, order):
         pipe.send([piece["id"].tolist() for piece in scan])
 
     run.buffer.close()  # and open it again, so that no flush is in the middle of unmapping evicted shards
-    with work.open_buffer(run.buffer.path, dr.Prioritized(), flush_interval=None) as buffer:
+    with open_buffer(run.buffer.path, dr.Prioritized(), flush_interval=None) as buffer:
         scan = buffer.scan(order=order, batch_size=2)
         next(scan)
         with in_child(report) as pipe:

@@ -10,9 +10,11 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-import crash_workload as work
 import numpy as np
 import typer
+from crash_contents import Content, check_folder, note_ids, serials_by_id
+from crash_steps import open_buffer
+from crash_workload import CALLS, Workload, any_sampler, warm_up
 
 import diskreplay as dr
 
@@ -58,7 +60,7 @@ class Interrupter:
 
 
 def _open(path, rng, interrupter):
-    attempt = partial(work.open_buffer, path, work.any_sampler(rng), flush_interval=None)
+    attempt = partial(open_buffer, path, any_sampler(rng), flush_interval=None)
     outcomes = []  # kept, and with them whatever an interrupted open still holds
     while len(outcomes) < 8:
         outcomes.append(interrupter.run("open", attempt))
@@ -69,15 +71,15 @@ def _open(path, rng, interrupter):
 
 def _use_one_buffer(path, rng, interrupter):
     buffer, known_ids = _open(path, rng, interrupter), {}
-    workload = work.Workload(buffer, work.Content(), rng, 0)
+    workload = Workload(buffer, Content(), rng, 0)
     if rng.random() < 0.7:  # or else there may long be nothing to restore
         workload.make("extend", "checkpoint")
     for _ in range(_CALLS_PER_BUFFER):
-        call = workload.plan(str(rng.choice([*work.CALLS, "close"])) if rng.random() < 0.6 else None)
+        call = workload.plan(str(rng.choice([*CALLS, "close"])) if rng.random() < 0.6 else None)
         outcome = interrupter.run(call.name, call.run)
         if isinstance(outcome, KeyboardInterrupt) and call.name != "close":
             workload.resume_after(call)
-            work.note_ids(known_ids, work.serials_by_id(buffer))
+            note_ids(known_ids, serials_by_id(buffer))
             other = threading.Thread(target=len, args=[buffer], daemon=True)
             other.start()
             other.join(60)
@@ -86,17 +88,17 @@ def _use_one_buffer(path, rng, interrupter):
             workload.content = call.contents[-1]
         if call.name == "close":
             buffer.close()
-            work.check_folder(path, [workload.content], buffer.sampler, known_ids)
+            check_folder(path, [workload.content], buffer.sampler, known_ids)
             buffer = _open(path, rng, interrupter)
-            workload = work.Workload(buffer, workload.content, rng, workload.serial)
+            workload = Workload(buffer, workload.content, rng, workload.serial)
     buffer.close()
-    work.check_folder(path, [workload.content], buffer.sampler, known_ids)
+    check_folder(path, [workload.content], buffer.sampler, known_ids)
 
 
 def interrupt_calls(folder, buffers, share, seed):
     """Interrupt at this share of the lines that are reached. Returns the places."""
     rng, interrupter = np.random.default_rng(seed), Interrupter(share, seed)
-    work.warm_up(folder / "buffer")  # numba's compiler is not what is tested
+    warm_up(folder / "buffer")  # numba's compiler is not what is tested
     for number in range(buffers):
         try:
             _use_one_buffer(folder / str(number), rng, interrupter)

@@ -15,9 +15,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import crash_workload as work
 import numpy as np
 import typer
+from crash_contents import Content, check_folder, note_ids, serials_by_id
+from crash_steps import open_buffer
+from crash_workload import Call, Workload, any_sampler
 from simulated_disk import Disk
 from syncs import syncs_replaced
 
@@ -75,14 +77,14 @@ class Life:
         rng = self.rng
         with (
             syncs_going_to(self.on_sync),
-            work.open_buffer(self.disk.root / "buffer", work.any_sampler(rng)) as buffer,
+            open_buffer(self.disk.root / "buffer", any_sampler(rng)) as buffer,
         ):
-            workload = work.Workload(buffer, content, rng, first_serial)
+            workload = Workload(buffer, content, rng, first_serial)
             while True:
-                seen = {} if buffer.closed else work.serials_by_id(buffer)
+                seen = {} if buffer.closed else serials_by_id(buffer)
                 if self.next_disk is not None:
                     return
-                work.note_ids(self.known_ids, seen)
+                note_ids(self.known_ids, seen)
                 self.calls_left -= 1
                 if buffer.closed or (self.calls_left < 0 and rng.random() < 0.15):
                     self.running, self.next_disk = "between calls", self._end()
@@ -94,7 +96,7 @@ class Life:
         name = str(self.rng.choice(_SYNCING_CALLS)) if is_last else None
         if self.rng.random() < 0.2:
             flush = workload.buffer._handle.batches.store._flush
-            call = work.Call(
+            call = Call(
                 "background flush",
                 lambda: flush(sync_states=False, keep_spares=True),
                 [workload.content],
@@ -128,7 +130,7 @@ def cut_power(folder, cuts, seed, without=None):
             if number % _LIVES_PER_BUFFER == 0:
                 _discard(disk)
                 (folder / "new").mkdir()
-                disk, content, known_ids = Disk(folder / "new"), work.Content(), {}
+                disk, content, known_ids = Disk(folder / "new"), Content(), {}
                 allowed = [content]
             is_kill, root = rng.random() < 0.3, folder / str(number)
             end = partial(disk.after_kill, root) if is_kill else partial(disk.after_power_cut, root, rng)
@@ -136,8 +138,8 @@ def cut_power(folder, cuts, seed, without=None):
             life.run(content, number * 10_000)
             _discard(disk)
             disk = life.next_disk
-            content = work.check_folder(
-                root / "buffer", life.allowed, work.any_sampler(rng), known_ids, with_priorities=False
+            content = check_folder(
+                root / "buffer", life.allowed, any_sampler(rng), known_ids, with_priorities=False
             )
             allowed = life.allowed if is_kill else [content]
             hits[life.running] += not is_kill

@@ -10,9 +10,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import crash_workload as work
 import numpy as np
 import typer
+from crash_contents import Content, check_folder, note_ids, serials_by_id
+from crash_steps import open_buffer
+from crash_workload import Workload, any_sampler, warm_up
 from processes import CHILDREN, KILLED
 
 _KILLS_PER_BUFFER = 40  # so that creation and the first write are hit too
@@ -25,15 +27,15 @@ def write_until_killed(path, content, seed, life, parent):
     rng, serial = np.random.default_rng([seed, life]), life * _SERIALS_PER_LIFE
     while True:
         parent.send(("open", content))
-        buffer = work.open_buffer(path, work.any_sampler(rng), flush_interval=rng.choice([0.002, 0.05, 2]))
-        parent.send((None, work.serials_by_id(buffer)))
-        workload = work.Workload(buffer, content, rng, serial)
+        buffer = open_buffer(path, any_sampler(rng), flush_interval=rng.choice([0.002, 0.05, 2]))
+        parent.send((None, serials_by_id(buffer)))
+        workload = Workload(buffer, content, rng, serial)
         while not buffer.closed:
             call = workload.plan("close" if rng.random() < 0.03 else None)
             parent.send((call.name, call.contents[-1]))
             call.run()
             workload.content = content = call.contents[-1]
-            parent.send((None, {} if buffer.closed else work.serials_by_id(buffer)))
+            parent.send((None, {} if buffer.closed else serials_by_id(buffer)))
         serial = workload.serial
 
 
@@ -55,7 +57,7 @@ def kill_one(path, content, seed, life, rng, known_ids):
                 break
             if running is None:
                 allowed = allowed[-1:]
-                work.note_ids(known_ids, news)
+                note_ids(known_ids, news)
                 continue
             allowed.append(news)
             if calls_left == 0:
@@ -73,15 +75,15 @@ def kill_one(path, content, seed, life, rng, known_ids):
 def torture(folder, kills, seed):
     """Returns how many kills hit each call."""
     path, rng, hits = folder / "buffer", np.random.default_rng(seed), Counter()
-    work.warm_up(path)
+    warm_up(path)
     for life in range(kills):
         if life % _KILLS_PER_BUFFER == 0:
             shutil.rmtree(path, ignore_errors=True)
-            content, known_ids = work.Content(), {}
+            content, known_ids = Content(), {}
         allowed, running = kill_one(path, content, seed, life, rng, known_ids)
         hits[running] += 1
         try:
-            content = work.check_folder(path, allowed, work.any_sampler(rng), known_ids)
+            content = check_folder(path, allowed, any_sampler(rng), known_ids)
         except Exception as error:
             error.add_note(f"after kill {life} of seed {seed}, in {running}; the folder is {path}")
             raise

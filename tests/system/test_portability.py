@@ -10,9 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-import crash_workload as work
 import numpy as np
 import pytest
+from crash_contents import Content
+from crash_steps import SAMPLERS, open_buffer
+from crash_workload import Workload
 from places import ROOT
 from processes import needs_linux, needs_proc
 
@@ -168,11 +170,11 @@ def test_a_folder_is_held_by_one_at_a_time(tmp_path):
 @needs_proc
 def test_a_change_of_sampler_unmaps_the_files_that_it_replaces(tmp_path):
     """Windows cannot delete them until then, so it must not be left to the garbage collector."""
-    with work.open_buffer(tmp_path, flush_interval=None) as buffer:
-        workload = work.Workload(buffer, work.Content(), np.random.default_rng(0), 0)
+    with open_buffer(tmp_path, flush_interval=None) as buffer:
+        workload = Workload(buffer, Content(), np.random.default_rng(0), 0)
         gc.disable()
         try:
-            for before, after in itertools.permutations(work.SAMPLERS, 2):
+            for before, after in itertools.permutations(SAMPLERS, 2):
                 buffer.sampler = before
                 workload.make("extend", "sample", "update")
                 buffer.select([0]).sample(2)

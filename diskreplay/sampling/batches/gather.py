@@ -16,7 +16,7 @@ from diskreplay.jit.operations import (
 )
 from diskreplay.sampling.eligibility import NEXT_UNLESS_TERMINAL
 from diskreplay.storage.encodings.frames import join_frames
-from diskreplay.storage.format.records import NO_ID, OBS_KEY, StoreRecord
+from diskreplay.storage.format.records import NO_ID, OBS_KEY, LogRecord, StoreRecord
 from diskreplay.storage.log.lookup import (
     LEAF_BYTES,
     LINK_BYTES,
@@ -141,9 +141,42 @@ def _copy_stacks(output: Output, logs: Address, start: int, stop: int, looks_ahe
             fill(target, 0, output.size)
 
 
+@helper
+def _follows_on(log: LogRecord, row: int) -> bool:
+    """Whether a step's observation is the next_obs of the row before, in the same shard."""
+    link = link_of(log, row)
+    return row & (log.run - 1) != 0 and link.back == 1 and not link.tag & OBS_KEY
+
+
+@helper
+def _run_length(request: Request, log: LogRecord, row: int, ids: Address, most: int) -> int:
+    """How many of these ids, of which the first is this row's, have their values side by side."""
+    length, most = 1, min(most, log.head - row, log.run - (row & (log.run - 1)))
+    if request.reads_links and not _follows_on(log, row):
+        return 1
+    while length < most and words(ids)[length] == words(ids)[0] + length:
+        if request.reads_links and not _follows_on(log, row + length):
+            break
+        length += 1
+    # Ids jump where a writer was killed.
+    return length if row >= log.break_row or row_of(log, words(ids)[length - 1]) == row + length - 1 else 1
+
+
 @subroutine
-def _copy_runs(request: Request, logs: Address, rows: Address, lengths: Address, runs: int) -> None:
+def _copy_runs(request: Request, ids: Address, count: int) -> int:
     """Copy unstacked leaves a run of adjacent steps at a time, as suits sequences, offsets and scans."""
+    logs, rows, lengths, runs, index = local(), local(), local(), 0, 0
+    while index < count:
+        identifier = words(ids)[index]
+        log = log_of(as_store(request.store), identifier)
+        row = row_of(log, identifier)
+        if row < 0 and (identifier != NO_ID or not request.padded):
+            return index
+        words(logs)[runs], words(rows)[runs] = words(as_store(request.store).logs)[log.index], row
+        words(lengths)[runs] = (
+            1 if row < 0 else _run_length(request, log, row, ids + 8 * index, count - index)
+        )
+        runs, index = runs + 1, index + words(lengths)[runs]
     for number in range(request.output_count):
         output = output_of(request, number)
         if output.kind <= NEXT_OBS:
@@ -159,45 +192,6 @@ def _copy_runs(request: Request, logs: Address, rows: Address, lengths: Address,
             else:
                 fill(target, 0, size)
             target += words(lengths)[run] * size
-
-
-@subroutine
-def _copy_linked_runs(request: Request, logs: Address, rows: Address, count: int) -> None:
-    """Observations are adjacent only where each step's link says that it continues the row before."""
-    run_logs, run_rows, lengths, runs, extendable = local(), local(), local(), 0, False
-    for index in range(count):
-        address, row = words(logs)[index], words(rows)[index]
-        log = as_log(address)
-        follows = row >= 0 and row & (log.run - 1) != 0
-        if follows and request.reads_links:
-            link = link_of(log, row)
-            follows = link.back == 1 and not link.tag & OBS_KEY
-        if extendable and follows and row == words(rows)[index - 1] + 1 and address == words(logs)[index - 1]:
-            words(lengths)[runs - 1] += 1
-        else:
-            words(run_logs)[runs], words(run_rows)[runs], words(lengths)[runs] = address, row, 1
-            runs, extendable = runs + 1, follows
-    _copy_runs(request, run_logs, run_rows, lengths, runs)
-
-
-@subroutine
-def _copy_unlinked_runs(request: Request, ids: Address, count: int) -> int:
-    """Where no output needs the links, only the first id of each run has to be looked up."""
-    logs, rows, lengths, runs, index = local(), local(), local(), 0, 0
-    while index < count:
-        identifier, length = words(ids)[index], 1
-        log = log_of(as_store(request.store), identifier)
-        row = row_of(log, identifier)
-        if row < 0 and (identifier != NO_ID or not request.padded):
-            return index
-        if row >= log.break_row:
-            most = min(count - index, log.head - row, log.run - (row & (log.run - 1)))
-            while length < most and words(ids)[index + length] == identifier + length:
-                length += 1
-        words(logs)[runs], words(rows)[runs] = words(as_store(request.store).logs)[log.index], row
-        words(lengths)[runs] = length
-        runs, index = runs + 1, index + length
-    _copy_runs(request, logs, rows, lengths, runs)
     return DONE
 
 
@@ -259,7 +253,7 @@ def _copy_scattered(request: Request, logs: Address, rows: Address, lasts: Addre
 def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: Address, count: int) -> int:
     copies_runs = request.has_runs and not (store.cold or request.lists_from)
     if copies_runs and not request.reads_links and request.row_bytes < WIDE_BYTES:
-        return _copy_unlinked_runs(request, ids, count)
+        return _copy_runs(request, ids, count)
     logs, rows, lasts = local(), local(), local()
     adjacent, room, link = 0, 0, 0  # `room` rows after the last one are known to have the next ids
     for index in range(count):
@@ -298,7 +292,7 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
                 row = max(row, window_end(log, row, request.n_step - 1, NEXT_UNLESS_TERMINAL))
             words(lasts)[index] = row
     if copies_runs and (3 * adjacent > 2 * count or (count > 2 and words(ids)[2] - words(ids)[0] == 2)):
-        _copy_linked_runs(request, logs, rows, count)
+        _copy_runs(request, ids, count)
     else:
         _copy_scattered(request, logs, rows, lasts, count)
     if not request.reads_links:
