@@ -1,9 +1,10 @@
-"""Compressed Atari and camera frames: python -m benchmarks.compressed size | speed | long | jpeg"""
+"""Compressed Atari and camera frames: python -m benchmarks.compressed size | speed | long | jpeg | cold"""
 
 import itertools
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from rich.table import Table
 
 import diskreplay as dr
 
+from ..cold.reading import cold_turn
+from ..memory import total_memory
 from ..output import OUT, Scratch, number, scratch_folder
 from .atari import GAMES, STACK, recorded, transitions
 
@@ -173,6 +176,31 @@ def race_decoder(path: Path, images: np.ndarray) -> tuple[float, float, float, f
     return *(each / len(ids) for each in (times["ours"], used, times["alone"])), images.nbytes / sum(
         map(len, blobs)
     )
+
+
+@app.command()
+def cold(gigabytes: float = 1.5 * total_memory() / 1e9, side: int = 224, scratch: Scratch = OUT) -> None:
+    """Batches of noisy JPEG images from the disk, as the buffer grows tenfold to be larger than memory."""
+    rng = np.random.default_rng(0)
+    images = [dr.Jpeg().encode(rng.integers(64, size=(side, side, 3), dtype=np.uint8)) for _ in range(500)]
+    table = Table("Folder, GB", "Cold, µs", "kB read", "Cached, µs", "Private memory, MB")
+    table.title = f"{BATCH} images of {statistics.mean(map(len, images)) / 1e3:.1f} kB"
+    fields = {"image": dr.Field((side, side, 3), "uint8", codec=dr.Jpeg())}
+    with (
+        scratch_folder(scratch, 1.1e9 * gigabytes) as folder,
+        dr.ReplayBuffer(folder / "buffer", fields=fields) as buffer,
+    ):
+        for size in (gigabytes / 10, gigabytes):
+            while len(buffer) / len(images) * sum(map(len, images)) < size * 1e9:
+                buffer.extend(image=images)
+            buffer.flush()
+            shards = list(folder.rglob("blobs/c.*"))
+            turns = [cold_turn(partial(buffer.sample, BATCH), shards, 1) for _ in range(ROUNDS)]
+            turn = sorted(turns, key=lambda each: each.seconds)[ROUNDS // 2]
+            cached = race({"ours": partial(buffer.get, buffer.sample(BATCH)["id"])}, 20)["ours"]
+            figures = (size, turn.seconds * 1e6, turn.bytes_read / 1e3, cached, private_megabytes())
+            table.add_row(*map(number, figures))
+    Console().print(table)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """One writer's log, read in spite of damage, with a verdict on every row."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
+from diskreplay.errors import DamagedError
 from diskreplay.storage.format.records import BLOBS, DISCARDED, Counts
 from diskreplay.storage.format.state import COPIES, CURSOR_SPEC, State, cursor_rows
 from diskreplay.storage.log import checking
@@ -60,7 +62,12 @@ class LogSurvey:
             self.arrays[name].map(*extent(name, certain), extent(name, latest)[1], access)
         log.set_counts(certain)
         if recovers:
-            log.recover(Access.PRIVATE, latest)
+            try:
+                log.recover(Access.PRIVATE, latest)
+            except DamagedError as error:
+                self._findings.add(Path(error.path), error.reason)
+                self.needs_rewrite = True
+                return
         record = log.record
         self.harm = np.zeros(record.head - record.floor, np.uint8)  # pages of zeros take no memory
         self._episodes = np.zeros(record.episodes - record.episode_floor + 1, np.uint8)

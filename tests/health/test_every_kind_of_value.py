@@ -133,6 +133,17 @@ def test_the_loss_of_all_the_updates_of_a_field_is_not_silent(root):
     assert {step["reward",] for step in steps_of(root).values()} == {-1}
 
 
+@pytest.mark.parametrize("damage", [lambda path: flip(path, 3), Path.unlink])
+def test_damage_to_the_last_drop_before_a_kill_does_not_bring_its_episodes_back(tmp_path, damage):
+    before = steps_of(root := build(tmp_path / "buffer", killed=True))
+    damage(path := root / LOG / "discards/c.0.0")
+    for mode in ("r", "a"):
+        with pytest.raises(dr.DamagedError, match="discards"):
+            dr.ReplayBuffer(root, mode=mode)
+    assert repaired(root, path).lost_steps == 0
+    assert steps_of(root) == before
+
+
 def test_a_rewrite_carries_edits_on_and_later_ones_win(root):
     before = steps_of(root)
     flip(path := root / LOG / "fields/serial/c.0", 8 * 123)

@@ -267,6 +267,9 @@ class Log:
         for row in state.last_rows:
             bookkeeping.rewind_row(self.address, row, int(row in open_rows))
         bookkeeping.replay(self.address, head, stops["key_room"], stops["discard_room"])
+        if record.discards < state.dropped_to:  # a drop syncs its entries, so no power cut has lost them
+            path = self.columns["discards"].path_of_row(record.discards)
+            raise DamagedError(path, f"its entry {record.discards}, of a dropped episode, is lost")
         if self.blobs:
             self.blobs.take_in_rows(state.counts.head)
         if claimed.head == record.head:
