@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import damage_cases
+import numpy as np
 import pytest
+from damaged_buffers import overwrite
 
 import diskreplay as dr
 
@@ -38,3 +40,22 @@ def test_a_damaged_step_number_under_a_replayed_discard_is_an_error(tmp_path, ro
         with pytest.raises(dr.DamagedError, match="links"):
             dr.ReplayBuffer(tmp_path, mode=mode)
     assert dr.verify(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "name", "cell_bytes"),
+    [(dr.Prioritized(), "priorities/log-0/c.0", 8), (dr.RewardBackprop(), "tokens/log-0/c.0.0", 16)],
+)
+def test_damaged_state_of_a_step_evicted_since_the_last_flush_does_no_harm(
+    tmp_path, sampler, name, cell_bytes
+):
+    buffer = dr.ReplayBuffer(tmp_path, capacity=10, sampler=sampler, flush_interval=None)
+    buffer.extend(serial=range(10), reward=np.ones(10))
+    buffer.flush()
+    buffer.extend(serial=range(10, 15), reward=np.ones(5))
+    buffer._handle.batches.store.abandon()
+    overwrite(tmp_path / "data-0/sampling" / name, 2 * cell_bytes, np.float64(np.nan).tobytes())
+    assert dr.verify(tmp_path) == []
+    for mode in ("r", "a"):
+        with dr.ReplayBuffer(tmp_path, mode=mode, sampler=sampler) as buffer:
+            assert set(buffer.sample(1000)["serial"]) == set(range(5, 15))

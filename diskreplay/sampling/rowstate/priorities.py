@@ -61,6 +61,8 @@ def _admit(table: Address, log_address: Address, tally_address: Address, newest:
         elif priority < 0:
             priority = tally.max_priority
         if not 0 <= priority < math.inf:
+            if row < log.tail:  # `repair` does not look at evicted rows, so they must not stop anything
+                continue
             fault(log, BAD_STATE, row)
             return
         tally.max_priority = max(tally.max_priority, priority)

@@ -153,9 +153,11 @@ def _admit(address: Address, tree: Address, log_address: Address, stop: int, val
     start = marks.head
     for row in range(start, stop):
         state = doubles(_state(walk, log, row))
-        if row >= marks.fresh or state[0] == 0:
+        is_sound = 1 <= state[0] <= walk.boost and abs(state[1]) < math.inf
+        # `repair` does not look at evicted rows, so a damaged one starts again.
+        if row >= marks.fresh or state[0] == 0 or (row < log.tail and not is_sound):
             _begin(walk, tree, log, row, values, row - start)
-        elif not (1 <= state[0] <= walk.boost and abs(state[1]) < math.inf):
+        elif not is_sound:
             fault(log, BAD_STATE, row)
             return
         marks.head = row + 1
