@@ -107,7 +107,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._reshape_action = action_space.shape != (self.action_dim,)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SAMPLING_SETTINGS and vars(self).get(name, value) != value:
+        if name in _SAMPLING_SETTINGS and getattr(self, name, value) != value:
             self.close()
         super().__setattr__(name, value)
 
@@ -189,15 +189,16 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             )
             truncated = np.logical_and(done, timeouts)
             terminated = np.where(truncated, False, done)  # a `done` such as 0.5 stays, and is refused
+        # A call that unpacks a dict, even an empty one, takes a tenth of the whole time.
+        add_batch: Any = partial(buffer.add_batch, **extra_fields) if extra_fields else buffer.add_batch
         try:
-            buffer.add_batch(
+            add_batch(
                 obs=obs,
                 action=action,
                 reward=reward,
                 next_obs=next_obs,
                 terminated=terminated,
                 truncated=truncated,
-                **extra_fields,
             )
         except (InvalidInputError, ReadOnlyError):
             if not as_given:

@@ -13,6 +13,7 @@ from diskreplay.storage.format.records import MAX_INT32
 from diskreplay.storage.schema import Schema
 
 from .goals import STRATEGIES, GoalChooser, Strategy, check_strategy
+from .layout import Layout
 from .reading import Reader
 from .windows import Window
 
@@ -126,6 +127,7 @@ class Contents:
         self.untimed = tuple(path for path in self.paths if path not in timed_paths)
         self.offset_names = tuple(offsets)
         self.goals = self._choosers(goals) if goals else {}
+        self.plain: Layout | None = None  # set where a drawn batch is one gather
 
     def _group(self, offsets: Mapping[str, Any], repeats_edge: bool, relabeled: set[str]) -> list[Timed]:
         steps = {name: _check_offsets(name, value) for name, value in offsets.items()}

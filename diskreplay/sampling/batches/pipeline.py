@@ -96,7 +96,7 @@ class Batches:
             if self.hindsight is not None:
                 self._relabeler = relabeling.Relabeler(self.hindsight, reader)
             else:
-                self._plain = reader.whole_layout(_DISCOUNT)
+                self._plain = reader.plain_layout(tuple(schema.fields), _DISCOUNT)
             self._reader = reader
         return self._reader
 
@@ -109,6 +109,8 @@ class Batches:
             reader = self.reader()
             changed = self._relabeler.changed_fields if relabels and self._relabeler else ()
             contents = self._contents[key] = Contents(reader, wanted or Wanted(), changed)
+            if relabels and not (self._relabeler or contents.timed or contents.goals):
+                contents.plain = reader.plain_layout(contents.paths, _DISCOUNT)
         return contents
 
     def get(
@@ -208,6 +210,8 @@ class Batches:
 
     def assemble(self, contents: Contents, ids: np.ndarray, scope: Scope, later: list[Job]) -> Batch:
         """All of a sampled batch but its ids and weights."""
+        if contents.plain:
+            return contents.plain.gather(ids, None, None, later)
         goal_ids = self._relabel(ids, scope)
         batch = self._read(contents.untimed, _DISCOUNT, ids, goal_ids, later)
         if contents.timed:

@@ -30,11 +30,10 @@ class Reader:
         self._added = set(self.store.manifest.added)  # the logs do not have these
         self._window: Window | None = None
 
-    def whole_layout(self, extras: tuple[str, ...]) -> Layout | None:
-        """The layout whose gather gives all that `read` would for every field, if there is one."""
-        if self._added or self.state.overlays_to_read():
+    def plain_layout(self, paths: tuple[KeyPath, ...], extras: tuple[str, ...]) -> Layout | None:
+        """The layout whose gather gives all that `read` would for drawn rows, if there is one."""
+        if any(path in self._added or path in self.state.overlays_to_read() for path in paths):
             return None
-        paths = tuple(self.schema.fields)
         return Layout(
             self.store, paths, extras, self.n_step, self.gamma, direct=self._direct, recycler=self._recycler
         )
