@@ -60,7 +60,7 @@ class Measure:
         values = as_real(values).reshape(len(rows), -1)
         values = values if self.item is None else values[:, [self.item]]
         places = places[rows]
-        starts = np.flatnonzero(np.diff(places, prepend=-1))
+        starts = np.flatnonzero(np.diff(places, prepend=-1) != 0)
         episodes = places[starts]
         earlier = results[episodes]
         if self.kind == "last":

@@ -289,5 +289,10 @@ class Scan(Iterator[Batch]):
             piece = batches.get_listed(ids, self._fields, ("env", " step", " episode"), encoded=self._encoded)
             if self._with_priority:
                 piece["priority"] = batches.state.read_priorities(ids)
-        places = np.searchsorted(self._keys, piece.pop(" episode"), sorter=self._key_order)
-        return piece, self._key_order[np.minimum(places, len(self._keys) - 1)], piece.pop(" step")
+        keys = piece.pop(" episode")
+        starts = np.flatnonzero(
+            np.diff(keys, prepend=keys[:1] - 1) != 0
+        )  # neighbours mostly share an episode
+        places = np.searchsorted(self._keys, keys[starts], sorter=self._key_order)
+        episodes = self._key_order[np.minimum(places, len(self._keys) - 1)]
+        return piece, episodes.repeat(np.diff(starts, append=len(keys))), piece.pop(" step")

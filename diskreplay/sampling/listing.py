@@ -127,13 +127,15 @@ def _list_steps(store: Address, spans: int, span_count: int, ids: int, room: int
         row, last = live_row(log, span[0]), live_row(log, span[1])
         if last >= 0 and row < 0:
             row = first_live_row(log, last)
+        # Where the steps lie in adjacent rows, as one environment's do, no link has to be followed.
+        is_unbroken = 0 <= row <= last and link_of(log, last).step - link_of(log, row).step == last - row
         while 0 <= row <= last:
             if count == room:
                 span[0] = id_of(log, row)
                 return count
             words(data_of(ids))[count] = id_of(log, row)
             count += 1
-            row = successor(log, row, 0)
+            row = row + 1 if is_unbroken else successor(log, row, 0)
         span[1] = -1
     return count
 

@@ -142,20 +142,20 @@ def _copy_stacks(output: Output, logs: Address, start: int, stop: int, looks_ahe
 
 
 @helper
-def _follows_on(log: LogRecord, row: int) -> bool:
-    """Whether a step's observation is the next_obs of the row before, in the same shard."""
-    link = link_of(log, row)
-    return row & (log.run - 1) != 0 and link.back == 1 and not link.tag & OBS_KEY
+def _follows_on(link: Address) -> bool:
+    """Whether a step's observation is the next_obs of the row before."""
+    return as_link(link).back == 1 and not as_link(link).tag & OBS_KEY
 
 
 @helper
 def _run_length(request: Request, log: LogRecord, row: int, ids: Address, most: int) -> int:
     """How many of these ids, of which the first is this row's, have their values side by side."""
     length, most = 1, min(most, log.head - row, log.run - (row & (log.run - 1)))
-    if request.reads_links and not _follows_on(log, row):
+    links = cell(log.links, row) if request.reads_links else 0
+    if links and not (row & (log.run - 1) and _follows_on(links)):  # the row before may be in another shard
         return 1
     while length < most and words(ids)[length] == words(ids)[0] + length:
-        if request.reads_links and not _follows_on(log, row + length):
+        if links and not _follows_on(links + length * LINK_BYTES):
             break
         length += 1
     # Ids jump where a writer was killed.
