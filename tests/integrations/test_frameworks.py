@@ -3,7 +3,9 @@ import gc
 import itertools
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -146,6 +148,42 @@ def test_the_loader_brings_any_draw_to_its_device(cameras, device):
         for batch in batches:
             assert batch["obs"].device.type == device
             assert (batch["obs"] == batch["action"][..., None, None]).all()
+
+
+@pytest.mark.parametrize("side", [4, 400])
+@pytest.mark.parametrize("device", DEVICES)
+def test_batches_stay_right_while_the_device_lags_and_a_writer_evicts(tmp_path, device, side):
+    """Each batch is dropped long before the device reads it, so memory that was reused early would show."""
+    is_cuda, stop = device == "cuda", threading.Event()
+    frames = np.arange(251, dtype=np.uint8).repeat(side * side).reshape(251, side, side)
+    weights = torch.ones((4096 if is_cuda else 8,) * 2, device=device)
+
+    def write():
+        buffer.extend(obs=frames[:-1], next_obs=frames[1:], action=np.arange(250))
+
+    def draw():
+        drawn.append((batch := buffer.sample(32))["action"].copy())
+        return batch
+
+    with dr.ReplayBuffer(tmp_path, 300) as buffer, ThreadPoolExecutor() as pool:
+        write()
+        writing, drawn, seen = (
+            pool.submit(lambda: [write() for _ in iter(partial(stop.wait, 0.02), True)]),
+            [],
+            [],
+        )
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()) if is_cuda else nullcontext():
+                with DeviceLoader(draw, device) as loader:
+                    for batch in itertools.islice(loader, 500 if is_cuda else 20):
+                        weights @ weights
+                        images = torch.stack([batch["obs"], batch["next_obs"] - 1]).flatten(2)
+                        seen.append(torch.cat([images.amin(2), images.amax(2), batch["action"][None]]))
+                found = torch.stack(seen).cpu().numpy()
+        finally:
+            stop.set()
+        writing.result()
+    assert (found == np.array(drawn)[: len(found), None]).all()
 
 
 def test_a_transfer_is_drawn_into_the_loader_s_own_memory(cameras, monkeypatch):

@@ -8,7 +8,7 @@ from PIL import Image
 from places import ROOT
 
 import diskreplay as dr
-from benchmarks import windows, workload
+from benchmarks import device, windows, workload
 
 
 def run(module, tmp_path, options):
@@ -41,6 +41,12 @@ def test_windows_are_timed_beside_a_peer_that_draws_the_same_ones(tmp_path):
         assert sorted(ours[name].tolist()) == sorted(theirs[name].tolist())
     windows.main(2, 0, tmp_path / "out", tmp_path / "scratch")
     assert "| epoch" in (tmp_path / "out/windows.md").read_text()
+
+
+def test_the_loader_is_timed_for_each_kind_of_batch(tmp_path):
+    device.main("cpu", 1e-6, 0, tmp_path / "out", tmp_path / "scratch")
+    results = json.loads((tmp_path / "out/device.json").read_text())["results"]
+    assert [round(figures["MB"]) for figures in results.values()] == [0, 41, 33, 77]
 
 
 def test_a_cold_run_larger_than_the_disk_is_refused_before_it_writes(tmp_path):
