@@ -1,9 +1,11 @@
-# Each target sets up the environment that it needs, so only Python 3.11 or newer is required.
+# Each target sets up the environment that it needs. The library and the demo run on any Python from 3.14 on,
+# but the tests need Ray, h5py and ale-py, which have no builds for 3.15.
 PYTHON ?= python3
+TEST_PYTHON ?= python$(shell cat .python-version)
+NEWEST_PYTHON ?= python3.15
 DEMO_VENV ?= .venv-demo
 VENV ?= .venv
 LEROBOT_VENV ?= .venv-lerobot
-LEROBOT_PYTHON ?= python3.12
 LOWEST_VENV ?= .venv-lowest
 # One more than the usual two cores, since many tests wait for the disk or for a child.
 PARALLEL = -n 3 --dist loadgroup --no-loadscope-reorder
@@ -25,6 +27,7 @@ test-checked: $(VENV)/installed
 	DISKREPLAY_CHECKED=1 $(VENV)/bin/python -m pytest $(PARALLEL) tests/storage/test_twin.py \
 		tests/health/test_damage.py tests/sampling/test_large_batches.py -k "not impostors and not random" $(PYTEST_ARGS)
 
+# On the newest Python, with the lowest declared version of each dependency.
 test-lowest: $(LOWEST_VENV)/installed
 	$(LOWEST_VENV)/bin/python -m pytest $(PARALLEL) $(SHORTER) $(CORE_TESTS) $(PYTEST_ARGS)
 
@@ -48,7 +51,7 @@ test-arm64:
 	PYTHON=$(PYTHON) tests/support/emulate.sh arm64 -m pytest --timeout=3600 \
 		tests/storage/test_twin.py tests/storage/test_format.py $(PYTEST_ARGS)
 
-# Beside the real LeRobot, which needs Python 3.12 and brings about 6 GB of PyTorch.
+# Beside the real LeRobot, which brings a PyTorch of its own.
 test-lerobot: $(LEROBOT_VENV)/installed
 	HF_HUB_OFFLINE=1 $(LEROBOT_VENV)/bin/python -m pytest tests/real_lerobot $(PYTEST_ARGS)
 
@@ -63,22 +66,25 @@ $(DEMO_VENV)/installed: pyproject.toml
 	$(DEMO_VENV)/bin/pip install --quiet --editable .
 	touch $@
 
+# uv, since pip searches for minutes for versions of the S3 clients that agree.
 $(VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable ".[test]"
+	$(TEST_PYTHON) -m venv --clear $(VENV)
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --editable ".[test]"
+	tests/support/install_cpprb.sh $(VENV)/bin/python
 	touch $@
 
+# PYENV_VERSION makes pyenv, where it is used, offer another Python than that of .python-version.
 $(LOWEST_VENV)/installed: $(VENV)/installed
-	$(PYTHON) -m venv --clear $(LOWEST_VENV)
-	$(VENV)/bin/uv pip install --quiet --python $(LOWEST_VENV) --resolution lowest-direct --editable .
+	PYENV_VERSION=3.15 $(NEWEST_PYTHON) -m venv --clear $(LOWEST_VENV)
+	$(VENV)/bin/uv pip install --quiet --python $(LOWEST_VENV) --compile-bytecode --resolution lowest-direct --editable .
 	$(VENV)/bin/uv pip freeze --quiet --python $(LOWEST_VENV) --exclude-editable > $(LOWEST_VENV)/pins.txt
 	$(VENV)/bin/uv pip install --quiet --python $(LOWEST_VENV) --constraint $(LOWEST_VENV)/pins.txt \
 		gymnasium ml_dtypes pillow pytest pytest-timeout pytest-xdist scipy
 	touch $@
 
-# PYENV_VERSION makes pyenv, where it is used, offer a Python that is not its default.
 $(LEROBOT_VENV)/installed: pyproject.toml $(wildcard tests/real_lerobot/requirements*.txt)
-	PYENV_VERSION=3.12 $(LEROBOT_PYTHON) -m venv --clear $(LEROBOT_VENV)
+	$(TEST_PYTHON) -m venv --clear $(LEROBOT_VENV)
 	$(LEROBOT_VENV)/bin/pip install --quiet uv
 	$(LEROBOT_VENV)/bin/uv pip install --quiet --python $(LEROBOT_VENV) --editable ".[lerobot]" \
 		--requirements tests/real_lerobot/requirements.txt

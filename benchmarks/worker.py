@@ -57,7 +57,7 @@ class Worker:
     def result(self) -> Any:
         try:
             return self._connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise self._failure() from None
 
     def call(self, method: str, *arguments: Any) -> Any:

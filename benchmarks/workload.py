@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import cycle
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from diskreplay.nested import Batch, flatten, map_leaves
-
-Step = TypeVar("Step")
 
 ALPHA, BETA, GAMMA, EXTRA_GOALS = 0.6, 0.4, 0.99, 4
 FASTEST = "fastest"
@@ -128,7 +126,7 @@ def take(tree: Any, index: Any) -> Any:
     return map_leaves(lambda leaf: leaf[index], tree)
 
 
-def live_steps(case: Case, convert: Callable[[Batch], Step]) -> Iterator[Step]:
+def live_steps[Step](case: Case, convert: Callable[[Batch], Step]) -> Iterator[Step]:
     """Endless chained steps to add, with a leading axis of environments.
 
     `convert` puts a step into the form that a library likes best. It runs before timing starts.

@@ -191,7 +191,7 @@ class Catalogue:
         return document
 
     @classmethod
-    def decode(cls, document: bytes, archive: str) -> "Catalogue":
+    def decode(cls, document: bytes, archive: str) -> Catalogue:
         path = Path(METADATA)
         try:
             with documents.parsing(path):
@@ -210,7 +210,7 @@ class Catalogue:
             raise damaged(archive, METADATA, error.reason) from None
 
     @classmethod
-    def _from_content(cls, content: dict[str, Any], path: Path) -> "Catalogue":
+    def _from_content(cls, content: dict[str, Any], path: Path) -> Catalogue:
         settings = manifest.decode(documents.unseal(content["manifest"], path))
         settings.data, settings.folders, settings.checkpoints, settings.leftovers = Manifest.data, 1, [], {}
         logs = []

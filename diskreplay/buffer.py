@@ -167,7 +167,7 @@ class ReplayBuffer(Adding, Selecting, Editing, Checkpoints):
 
     def fork(
         self, path: str | os.PathLike[str], *, checkpoint: str | None = None, seed: int | None = None
-    ) -> "ReplayBuffer":
+    ) -> ReplayBuffer:
         """Start an independent buffer from this one, and return it open, with the same settings.
 
         Args:

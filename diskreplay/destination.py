@@ -169,7 +169,7 @@ def _replaceable_entries(target: Path, overwrite: bool) -> set[Path]:
         if kind == "buffer":
             return _buffer_entries(target)
         names = _archive_files(target) if kind == "archive" else _dataset_files(target)
-    except (FormatError, NotABufferError):
+    except FormatError, NotABufferError:
         raise AlreadyExistsError(
             f"{target} is too damaged or too new to tell its own files from others: delete it yourself"
         ) from None

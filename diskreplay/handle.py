@@ -29,6 +29,7 @@ from .storage.blobs.forms import count_steps
 from .storage.encodings.inputs import as_array, cast
 from .storage.format import manifest
 from .storage.format.records import MAX_ENVS, SERIAL_BITS, Tally
+from .storage.format.settings import Manifest
 from .storage.format.state import TALLY_OFFSET
 from .storage.log.append_kernel import append
 from .storage.log.appender import wrong_count
@@ -74,14 +75,14 @@ class Options:
         if self.flush_interval is not None:
             check_number("flush_interval", self.flush_interval, 1e-3, 1e6)
 
-    def for_reader(self) -> "Options":
+    def for_reader(self) -> Options:
         return replace(self, writer=None, limiter=None)
 
 
 class Handle:
     """Until `open` is called, and again after a fork, it is a reader that opens when first used."""
 
-    _all: ClassVar["weakref.WeakValueDictionary[int, Handle]"] = weakref.WeakValueDictionary()
+    _all: ClassVar[weakref.WeakValueDictionary[int, Handle]] = weakref.WeakValueDictionary()
 
     def __init__(self, root: Path, options: Options) -> None:
         self.root, self.options = root, options
@@ -200,7 +201,7 @@ class Handle:
                 self.flush()
             yield batches
 
-    def manifest(self) -> manifest.Manifest:
+    def manifest(self) -> Manifest:
         with self.access() as batches:
             return batches.store.manifest
 

@@ -5,16 +5,14 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from .arguments import check_whole
 from .errors import InvalidInputError
 
-Item = TypeVar("Item")
-
 
 def _produce(
-    items: Iterator[Any], ready: "queue.SimpleQueue[Any]", slots: threading.Semaphore, stop: threading.Event
+    items: Iterator[Any], ready: queue.SimpleQueue[Any], slots: threading.Semaphore, stop: threading.Event
 ) -> None:
     # The thread holds no reference to the Prefetcher, so that dropping that ends the thread.
     try:
@@ -26,7 +24,7 @@ def _produce(
         ready.put((None, StopIteration()))
 
 
-def items_of(source: Callable[[], Item] | Iterable[Item]) -> Iterator[Item]:
+def items_of[Item](source: Callable[[], Item] | Iterable[Item]) -> Iterator[Item]:
     """An iterable's items, or a function's results without end."""
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or callable(source)):
         raise InvalidInputError(
@@ -41,7 +39,7 @@ def _stop(slots: threading.Semaphore, stop: threading.Event) -> None:
     slots.release()
 
 
-class Prefetcher(Generic[Item]):
+class Prefetcher[Item]:
     """An iterator that a thread keeps up to `depth` items ahead. An error arrives in its item's place."""
 
     def __init__(self, source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> None:
@@ -82,7 +80,7 @@ class Prefetcher(Generic[Item]):
         self.close()
 
 
-def prefetch(source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> Prefetcher[Item]:
+def prefetch[Item](source: Callable[[], Item] | Iterable[Item], depth: int = 2) -> Prefetcher[Item]:
     """Iterate over a function's results, such as `lambda: buffer.sample(256)`, drawn ahead in a thread.
 
     `source` may be an iterable too, and `depth` is how many items may wait. Returns an iterator to use in

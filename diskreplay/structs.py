@@ -1,7 +1,7 @@
 """Declaring the fixed-layout records that Python and the kernels share."""
 
 import ctypes
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 Int32 = Annotated[int, ctypes.c_int32]
 Address = int
@@ -13,10 +13,7 @@ class Record(ctypes.Structure):
         return ctypes.addressof(self)
 
 
-RecordType = TypeVar("RecordType", bound=type[Record])
-
-
-def record(cls: RecordType) -> RecordType:
+def record[RecordType: type[Record]](cls: RecordType) -> RecordType:
     """Lay a class's annotations out as a C struct."""
     widths: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_double, Int32: ctypes.c_int32}
     cls._fields_ = [(name, widths[kind]) for name, kind in cls.__annotations__.items()]

@@ -1,14 +1,10 @@
 import os
-import sys
 
 import pytest
 
 # Tests run side by side and start processes of their own, so each keeps to one thread.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-# cpprb, which these compare with, cannot be installed on newer Pythons.
-collect_ignore = ["test_cpprb_adapter.py", "test_benchmarks.py"] if sys.version_info >= (3, 13) else []
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from threading import Lock
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from diskreplay.archive_catalogue import Array, Catalogue, damaged
 from diskreplay.destination import StrPath
@@ -28,8 +28,6 @@ from .remote import Remote, without_credentials
 _THREADS, _BYTES_IN_FLIGHT = 8, 64 << 20
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
 
-Result = TypeVar("Result")
-
 
 def local_path(location: StrPath) -> Path | None:
     """None for a URL."""
@@ -41,9 +39,9 @@ def is_zip(location: StrPath) -> bool:
     return without_credentials(os.fspath(location)).lower().endswith(".zip")
 
 
-def in_threads(
+def in_threads[Result](
     work: Callable[..., Result], jobs: Iterable[tuple], job_bytes: int = 1
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Results as they come, with few jobs under way. Close it before cleaning up after the jobs."""
     width = min(max(_BYTES_IN_FLIGHT // job_bytes, 1), _THREADS)
     running: set[Future[Result]] = set()

@@ -102,7 +102,7 @@ class _Sender:
         self.buffer, self.catalogue, self._progress = buffer, buffer.catalogue, progress
         self.written: dict[str, int] = {}  # the size of each file that has been sent
 
-    def send_files(self, write: Callable[[str, bytes], None], earlier: "_EarlierArchive") -> bytes:
+    def send_files(self, write: Callable[[str, bytes], None], earlier: _EarlierArchive) -> bytes:
         """Write all but the root document, which is returned."""
         catalogue, arrays = self.catalogue, self.catalogue.arrays.values()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from threading import Lock
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import quote, unquote
 
 from diskreplay.errors import InvalidInputError, StorageError, require
@@ -21,8 +21,6 @@ _PASSING_ERRORS = {"ClientConnectionError", "ClientPayloadError", "SSHException"
 _USER_AND_PASSWORD = re.compile(r"(?<=://)([^/@\s]*|[^/]*:.*)@")
 _QUERY = re.compile(r"\?.*")
 _SECRET_OPTION = re.compile("pass|secret|token|key|auth|credential|cookie|connection_string", re.IGNORECASE)
-
-Result = TypeVar("Result")
 
 
 def without_credentials(url: str) -> str:
@@ -71,13 +69,13 @@ class Remote:
             wait=tenacity.wait_exponential(_FIRST_PAUSE_SECONDS),
             reraise=True,
         )
+        self.is_web = url.lower().startswith(("http://", "https://"))
         try:
             self._system, root = self._retrying(self._connect)()
         except (ImportError, ValueError, TypeError) as error:
             raise InvalidInputError(f"cannot open {self.name}: {self._scrubbed(error)}") from None
         except Exception as error:
             raise self._failure(error) from None
-        self.is_web = url.lower().startswith(("http://", "https://"))
         self._root, mark, query = root.partition("?") if self.is_web else (root, "", "")
         self._root, self._query = self._root.rstrip("/"), mark + query
         # Object stores have no folders to make, replace a file in one step, and take calls from many threads.
@@ -87,7 +85,10 @@ class Remote:
         self._is_cut_off, self._folders = False, {""}
 
     def _connect(self) -> tuple[Any, str]:
-        system, root = self._fsspec.url_to_fs(self._url, **self._options)
+        options = {"skip_instance_cache": True} if self.is_web else {}
+        system, root = self._fsspec.url_to_fs(self._url, **options | self._options)
+        if self.is_web:  # its own retries would multiply ours
+            system.retries = self._options.get("retries", 0)
         return system, root
 
     def _scrubbed(self, error: Exception) -> str:
@@ -106,7 +107,7 @@ class Remote:
         name = quote(key) if self.is_web else key
         return (f"{self._root}/{name}" if key else self._root) + self._query
 
-    def _call(self, action: Callable[[], Result]) -> Result:
+    def _call[Result](self, action: Callable[[], Result]) -> Result:
         def attempt() -> Result:
             with self._turn:
                 if self._is_cut_off:
@@ -132,7 +133,7 @@ class Remote:
 
         return self._call(action)
 
-    def with_file(self, use: Callable[[IO[bytes]], Result]) -> Result:
+    def with_file[Result](self, use: Callable[[IO[bytes]], Result]) -> Result:
         """Call `use` with the file opened for reading."""
 
         def action() -> Result:

@@ -17,7 +17,7 @@ _LENGTHS = np.dtype([("length", np.int64)])
 
 
 class Selecting(Drawing):
-    def select(self, episodes: Any) -> "View":
+    def select(self, episodes: Any) -> View:
         """A view of the episodes that `episodes` names: indices, a mask, or rows of `episodes.table()`.
 
         Nothing is copied. The view has each episode once, in the order of their starts.
@@ -28,7 +28,7 @@ class Selecting(Drawing):
             keys = self.episodes._keys(batches)
             return self._view(batches, keys[np.isin(keys, self.episodes._chosen(batches, episodes))])
 
-    def split(self, fraction: float, seed: int = 0) -> "tuple[View, View]":
+    def split(self, fraction: float, seed: int = 0) -> tuple[View, View]:
         """Two views: the rest, and `fraction` of the episodes, which `seed` picks at random.
 
         Unless `fraction` is 0 or 1, each gets at least one episode. The same episodes and seed give the same
@@ -52,7 +52,7 @@ class Selecting(Drawing):
                 chosen[np.argpartition(_lots(keys, seed), count - 1)[:count]] = True
             return self._view(batches, keys[~chosen]), self._view(batches, keys[chosen])
 
-    def _view(self, batches: Batches, keys: np.ndarray) -> "View":
+    def _view(self, batches: Batches, keys: np.ndarray) -> View:
         buffer = self.buffer if isinstance(self, View) else self
         store = batches.store
         return View(buffer, Selection(store.manifest.data, keys, table_of(store, keys, SPANS)))

@@ -98,7 +98,7 @@ def show(
         _show_step(buffer, ids[[step]], fields, json)
 
 
-def _read_steps(buffer: "dr.ReplayBuffer", ids: Any, fields: list[str] | None) -> Iterator[dict[str, Any]]:
+def _read_steps(buffer: dr.ReplayBuffer, ids: Any, fields: list[str] | None) -> Iterator[dict[str, Any]]:
     """Each step's values by name, those of varying length without their padding."""
     for start in range(0, len(ids), STEPS_PER_READ):
         part = ids[start : start + STEPS_PER_READ]
@@ -110,7 +110,7 @@ def _read_steps(buffer: "dr.ReplayBuffer", ids: Any, fields: list[str] | None) -
             }
 
 
-def _show_step(buffer: "dr.ReplayBuffer", ids: Any, fields: list[str] | None, json: bool) -> None:
+def _show_step(buffer: dr.ReplayBuffer, ids: Any, fields: list[str] | None, json: bool) -> None:
     [values] = _read_steps(buffer, ids, fields)
     if buffer.has_priorities:
         values["priority"] = buffer.priorities(ids)[0]
@@ -120,7 +120,7 @@ def _show_step(buffer: "dr.ReplayBuffer", ids: Any, fields: list[str] | None, js
 
 
 def _show_episode(
-    buffer: "dr.ReplayBuffer",
+    buffer: dr.ReplayBuffer,
     ids: Any,
     labels: dict[str, Any],
     fields: list[str] | None,

@@ -78,7 +78,7 @@ def _agrees() -> bool:
         return False
 
 
-def _choose(buffer: "dr.ReplayBuffer", conditions: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
+def _choose(buffer: dr.ReplayBuffer, conditions: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
     """The chosen episodes, and the records of the first few.
 
     They are rows of a table and not indices, which a writer could shift before they are used.

@@ -43,7 +43,7 @@ def print_result(as_json: bool, result: Any, *lines: str) -> None:
         say(line)
 
 
-def print_transfer(as_json: bool, result: "dr.Transfer | dr.Packed", sentence: str, *more: str) -> None:
+def print_transfer(as_json: bool, result: dr.Transfer | dr.Packed, sentence: str, *more: str) -> None:
     """Print what was written, with its notes. `sentence` may have {size}, and the result's own fields."""
     facts, notes = asdict(result), (f"note: {note}" for note in result.notes)
     size = steps_in_episodes(result.steps, result.episodes)

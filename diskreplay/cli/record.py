@@ -86,7 +86,7 @@ def _make_envs(env_id: str, count: int, env_kwargs: str) -> Any:
         raise InvalidInputError(f"Gymnasium cannot make {env_id}: {error}") from error
 
 
-def _atari_stack(vector_env: Any) -> "dr.FrameStack | None":
+def _atari_stack(vector_env: Any) -> dr.FrameStack | None:
     """ale-py's vector environment stacks frames by itself, on the first axis."""
     length = vector_env.single_observation_space.shape[0] if hasattr(vector_env.unwrapped, "ale") else 1
     return dr.FrameStack(length, axis=0) if length > 1 else None

@@ -71,7 +71,7 @@ def _index_or_slice(text: str) -> int | slice:
     return int(text) if re.fullmatch(r"\s*-?\d+\s*", text) else parse_slice(text)
 
 
-def print_episodes(buffer: "dr.ReplayBuffer", records: list[dict[str, Any]]) -> None:
+def print_episodes(buffer: dr.ReplayBuffer, records: list[dict[str, Any]]) -> None:
     has_returns, has_writers = dr.has_returns(buffer), len(buffer.writers) > 1
     measures = [name for name in records[0] if name.endswith(")")]  # those that --where names
     rows = []

@@ -2,24 +2,22 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.calls.drawing import Drawing
 from diskreplay.errors import FormatError
-
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
-    from diskreplay.calls.drawing import Drawing
 
 Labels = dict[int, dict[str, Any]]  # by the episode's index
 
 
-def labels_of(buffer: "Drawing") -> Labels:
+def labels_of(buffer: Drawing) -> Labels:
     by_id = buffer.episodes.labelled()
     ids = buffer.episodes.table()["id"].tolist() if by_id else []
     return {index: by_id[each] for index, each in enumerate(ids) if each in by_id}
 
 
-def give_labels(buffer: "ReplayBuffer", labels: Labels, kept: Iterable[int], start: int = 0) -> None:
+def give_labels(buffer: ReplayBuffer, labels: Labels, kept: Iterable[int], start: int = 0) -> None:
     """Label the episodes from `start` on, which are copies of those with the indices `kept`."""
     alike: dict[str, list[int]] = {}  # a call costs as much for many episodes as for one
     for index, original in enumerate(kept, start):

@@ -51,7 +51,7 @@ class Column:
     codec: Any = None  # if there is one, its blocks are not arrays of this dtype, but of encoded rows
 
     @classmethod
-    def of(cls, array: Any, chunk_rows: int = 1) -> "Column":
+    def of(cls, array: Any, chunk_rows: int = 1) -> Column:
         """A column over anything that can be sliced, and is stored in chunks of `chunk_rows` rows."""
         shape, dtype = tuple(array.shape or ()), np.dtype(array.dtype)
 
@@ -66,7 +66,7 @@ class Column:
         return cls(shape, dtype, blocks)
 
     @classmethod
-    def flags(cls, count: int, marked: Any) -> "Column":
+    def flags(cls, count: int, marked: Any) -> Column:
         """`count` bools, which are true at the ascending row numbers `marked`."""
         marked = np.asarray(marked, np.int64)
 
@@ -105,7 +105,7 @@ class Column:
             return self.codec.encode(np.zeros(self.shape[1:], self.dtype))
         return "" if self.dtype == TEXT else 0
 
-    def between(self, start: int, stop: int) -> "Column":
+    def between(self, start: int, stop: int) -> Column:
         """Only the rows from `start` up to `stop`."""
 
         def blocks(rows: int) -> Iterator[np.ndarray]:
@@ -114,7 +114,7 @@ class Column:
 
         return replace(self, shape=(stop - start, *self.shape[1:]), blocks=blocks, pictures=None)
 
-    def without(self, marked: np.ndarray) -> "Column":
+    def without(self, marked: np.ndarray) -> Column:
         """All but the rows with these ascending numbers."""
 
         def blocks(rows: int) -> Iterator[np.ndarray]:
@@ -126,7 +126,7 @@ class Column:
 
     def mapped(
         self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...], dtype: Any
-    ) -> "Column":
+    ) -> Column:
         """With each block changed into one whose rows have this shape and dtype."""
         return Column((self.rows, *shape), np.dtype(dtype), lambda rows: map(change, self.blocks(rows)))
 

@@ -48,7 +48,7 @@ def merge(
         raise InvalidInputError(f"sources must be a list of buffers, not {sources!r}")
     paths = [path_of(source) for source in sources]
 
-    def write(draft: Path, *buffers: "dr.ReplayBuffer") -> Transfer:
+    def write(draft: Path, *buffers: dr.ReplayBuffer) -> Transfer:
         filled = [(path, buffer) for path, buffer in zip(paths, buffers, strict=True) if len(buffer)]
         if not filled:
             raise NotEnoughDataError("there are no steps to merge")
@@ -77,7 +77,7 @@ def filter_episodes(
     """
     path = path_of(source)
 
-    def write(draft: Path, buffer: "dr.ReplayBuffer") -> Transfer:
+    def write(draft: Path, buffer: dr.ReplayBuffer) -> Transfer:
         if not len(buffer):
             raise NotEnoughDataError(f"{path} is empty")
         chosen = dr.find_episodes(buffer, **conditions)
@@ -94,8 +94,8 @@ def filter_episodes(
     return write_from([path], destination, write, overwrite=overwrite)
 
 
-def _check_same_fields(first: tuple[Path, "dr.ReplayBuffer"], other: tuple[Path, "dr.ReplayBuffer"]) -> None:
-    def described(buffer: "dr.ReplayBuffer") -> dict[str, str]:
+def _check_same_fields(first: tuple[Path, dr.ReplayBuffer], other: tuple[Path, dr.ReplayBuffer]) -> None:
+    def described(buffer: dr.ReplayBuffer) -> dict[str, str]:
         fields = flatten(buffer.fields).items()
         return {label(key): f"{f.dtype_name} {f.shape}" for key, f in fields if key != ("has_next",)}
 
@@ -109,7 +109,7 @@ def _check_same_fields(first: tuple[Path, "dr.ReplayBuffer"], other: tuple[Path,
 
 
 def _copy(
-    parts: list[tuple["dr.ReplayBuffer", np.ndarray]],
+    parts: list[tuple[dr.ReplayBuffer, np.ndarray]],
     draft: Path,
     destination: Path,
     compress: Choice,
@@ -139,7 +139,7 @@ def _copy(
 
 
 def _fields_of_copy(
-    buffers: list["dr.ReplayBuffer"], compress: Choice, notes: list[str]
+    buffers: list[dr.ReplayBuffer], compress: Choice, notes: list[str]
 ) -> tuple[dict[str, Any], bool]:
     """The copy's fields, and whether JPEG images pass into it as they are, and so lose nothing more."""
     each = [flatten(buffer.fields) for buffer in buffers]
@@ -168,7 +168,7 @@ def _fields_of_copy(
     return unflatten(fields.items()), encoded
 
 
-def _common_metadata(buffers: list["dr.ReplayBuffer"], notes: list[str]) -> dict[str, Any]:
+def _common_metadata(buffers: list[dr.ReplayBuffer], notes: list[str]) -> dict[str, Any]:
     first, *others = each = [buffer.metadata for buffer in buffers]
     common = {key: value for key, value in first.items() if all(key in o and o[key] == value for o in others)}
     if differing := sorted({key for metadata in each for key in metadata} - common.keys()):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import diskreplay as dr
 from diskreplay.destination import StrPath, staged
@@ -15,8 +15,7 @@ from diskreplay.storage.format.settings import Manifest
 from diskreplay.storage.format.state import read_state
 from diskreplay.system import files
 
-BufferLike: TypeAlias = "StrPath | dr.ReplayBuffer"
-Result = TypeVar("Result")
+type BufferLike = StrPath | dr.ReplayBuffer
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def check_unchanged(root: Path, settings: Manifest, serials: Mapping[Path, int])
         raise WriterAppearedError(f"{root} was opened for writing while it was being read")
 
 
-def in_place_or_on_copy(attempt: Callable[..., Result]) -> Result:
+def in_place_or_on_copy[Result](attempt: Callable[..., Result]) -> Result:
     """A copy can take as much space as the buffer, so it is made only once a writer has interfered."""
     with suppress(WriterAppearedError):
         return attempt(copy=False)
@@ -75,7 +74,7 @@ def write_from(
 
 
 @contextmanager
-def _snapshot(path: Path, scratch: Path, seed: int | None, copy: bool) -> Iterator["dr.ReplayBuffer"]:
+def _snapshot(path: Path, scratch: Path, seed: int | None, copy: bool) -> Iterator[dr.ReplayBuffer]:
     """The buffer itself or, beside a writer or if `copy`, a fork of it in the folder `scratch`."""
     with files.storage_errors(path):
         settings = manifest.read(path)
@@ -99,7 +98,7 @@ def _snapshot(path: Path, scratch: Path, seed: int | None, copy: bool) -> Iterat
 
 def new_buffer(
     path: Path, fields: Mapping[str, Any], frame_stack: Any, compress: Any, metadata: Mapping[str, Any]
-) -> "dr.ReplayBuffer":
+) -> dr.ReplayBuffer:
     """One to be filled quickly. It flushes often, so that the disk works all along, not only at the end."""
     return dr.ReplayBuffer(
         path,

@@ -65,7 +65,7 @@ class LogSurvey:
             try:
                 log.recover(Access.PRIVATE, latest)
             except DamagedError as error:
-                self._findings.add(Path(error.path), error.reason)
+                self._findings.add(Path(str(error.path)), error.reason)
                 self.needs_rewrite = True
                 return
         record = log.record

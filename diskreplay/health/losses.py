@@ -113,7 +113,7 @@ def count_losses(survey: LogSurvey) -> Losses:
     losses.kept_steps = int(totals[KEPT:].sum())
     losses.steps = lost + unknown - min(max(record.dead - dropped, 0), unknown)
     hidden = _live_episodes(survey) if unknown else 0
-    losses.episodes = int(max((episode_fates >= LOST).sum(), hidden) - (episode_fates >= KEPT).sum())
+    losses.episodes = max(int((episode_fates >= LOST).sum()), hidden) - int((episode_fates >= KEPT).sum())
     return losses
 
 

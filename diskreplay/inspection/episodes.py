@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import InvalidInputError
 from diskreplay.nested import Batch, flatten
 from diskreplay.progress import Progress, silent
@@ -15,9 +16,6 @@ from diskreplay.sampling.walking import COLUMNS, Group, Walk
 from diskreplay.statistics.fields import fields_to_read
 
 from .measures import FieldCondition, Measure
-
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
 
 ENDINGS = ("terminated", "truncated", "cut", "open")
 _FLAGS = ("terminated", "truncated", "ended")  # the first that is set gives the ending; none means open
@@ -28,7 +26,7 @@ _SUCCESS_NAMES = ("success", "is_success")
 Visitor = Callable[[Batch, np.ndarray, np.ndarray], None]
 
 
-def episode_table(buffer: "ReplayBuffer", *, progress: Progress | None = None) -> np.ndarray:
+def episode_table(buffer: ReplayBuffer, *, progress: Progress | None = None) -> np.ndarray:
     """`buffer.episodes.table()` with three more columns. Reads only the rewards.
 
     `index` is the row's place in `buffer.episodes`; `return` the plain sum of its live rewards, NaN in a
@@ -39,13 +37,13 @@ def episode_table(buffer: "ReplayBuffer", *, progress: Progress | None = None) -
     return repack_fields(table[[name for name in reader.dtype.names or () if name != "last_row"]])
 
 
-def has_returns(buffer: "ReplayBuffer") -> bool:
+def has_returns(buffer: ReplayBuffer) -> bool:
     """Whether it has a scalar reward."""
     return getattr(buffer.fields.get("reward"), "shape", None) == ()
 
 
 def returns_between(
-    buffer: "ReplayBuffer", table: np.ndarray, low: float | None, high: float | None
+    buffer: ReplayBuffer, table: np.ndarray, low: float | None, high: float | None
 ) -> np.ndarray:
     """A mask of the rows of an episode table whose return is within the inclusive bounds (None for none).
 
@@ -57,7 +55,7 @@ def returns_between(
     return above & FieldCondition(measure, "<=", math.inf if high is None else high).holds(returns)
 
 
-def return_measure(buffer: "ReplayBuffer") -> Measure:
+def return_measure(buffer: ReplayBuffer) -> Measure:
     if not has_returns(buffer):
         hint = ": choose by a part of it, as in 'sum(reward[0]) > 1'" if "reward" in buffer.fields else ""
         raise InvalidInputError(f"{buffer.path} has no scalar reward, so its episodes have no return{hint}")
@@ -85,7 +83,7 @@ class EpisodeReader:
 
     def __init__(
         self,
-        buffer: "ReplayBuffer",
+        buffer: ReplayBuffer,
         measures: Iterable[Measure] = (),
         *,
         described: bool = True,

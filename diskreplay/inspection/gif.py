@@ -1,18 +1,16 @@
 """An episode's images as an animated GIF."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from diskreplay.arguments import check_whole
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.destination import StrPath, staged
 from diskreplay.errors import InvalidInputError, NotEnoughDataError, require
 from diskreplay.progress import Progress
 
 from .images import choose_image, read_frames
-
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
 
 COMFORTABLE_SIDE = 420
 LARGEST_SIDE = 4096
@@ -20,7 +18,7 @@ FASTEST_FPS = 50  # browsers slow a faster GIF down to 10
 
 
 def render_episode(
-    buffer: "ReplayBuffer",
+    buffer: ReplayBuffer,
     episode: int,
     destination: StrPath,
     *,

@@ -1,16 +1,13 @@
 """Find the images in a buffer, and turn stored arrays of any common layout into frames."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import InvalidInputError
 from diskreplay.nested import KeyPath, flatten, label, select_leaves
 from diskreplay.statistics.fields import picture_start
-
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
 
 LARGEST_LABEL = 16  # bytes that stay this low are labels of a grid world, and would look black
 ROWS_PER_READ = 32
@@ -28,7 +25,7 @@ class ImageField:
         return label(self.path)
 
 
-def find_images(buffer: "ReplayBuffer") -> list[ImageField]:
+def find_images(buffer: ReplayBuffer) -> list[ImageField]:
     """The fields shaped like images, observations first. `next_obs` only repeats `obs`, and is left out."""
     leaves = sorted(flatten(buffer.fields).items(), key=lambda leaf: leaf[0][0] != "obs")
     return [
@@ -38,7 +35,7 @@ def find_images(buffer: "ReplayBuffer") -> list[ImageField]:
     ]
 
 
-def choose_image(buffer: "ReplayBuffer", name: str | None, axes: str | None) -> ImageField:
+def choose_image(buffer: ReplayBuffer, name: str | None, axes: str | None) -> ImageField:
     """The image field that the user means. Either the name or the axes may be left to a guess."""
     leaves = select_leaves(buffer.fields, name)
     if name is None or len(leaves) > 1:
@@ -62,7 +59,7 @@ def choose_image(buffer: "ReplayBuffer", name: str | None, axes: str | None) -> 
     return ImageField(path, axes)
 
 
-def read_frames(buffer: "ReplayBuffer", image: ImageField, ids: np.ndarray, limit: int) -> np.ndarray:
+def read_frames(buffer: ReplayBuffer, image: ImageField, ids: np.ndarray, limit: int) -> np.ndarray:
     """Up to `limit` evenly spaced frames of the steps `ids`, as (n, height, width, 1 or 3) bytes.
 
     An observation's frames end with the one that the last step led to, where that is known.
@@ -86,7 +83,7 @@ def evenly_spaced(count: int, limit: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, limit)).round().astype(np.int64)
 
 
-def _stack_length(buffer: "ReplayBuffer", path: KeyPath) -> int | None:
+def _stack_length(buffer: ReplayBuffer, path: KeyPath) -> int | None:
     """How many frames this field stacks, if it is one of the buffer's frame stacks."""
     if buffer.frame_stack is None or path[0] not in ("obs", "next_obs"):
         return None
@@ -141,6 +138,6 @@ def _as_bytes(frames: np.ndarray) -> np.ndarray:
     finite = np.isfinite(values)
     low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
     if low >= 0 and high <= 1:
-        low, high = 0, 1
+        low, high = np.float32(0), np.float32(1)
     values[~finite] = low
     return ((values - low) * (255 / (high - low or 1))).round().astype(np.uint8)

@@ -1,19 +1,15 @@
 """Fields by the names that people type and read: `obs/image`."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.nested import label, leaf_at, select_leaves
 
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
 
-
-def read_fields(
-    buffer: "ReplayBuffer", ids: np.ndarray, names: Iterable[str] | None = None
-) -> dict[str, Any]:
+def read_fields(buffer: ReplayBuffer, ids: np.ndarray, names: Iterable[str] | None = None) -> dict[str, Any]:
     """`buffer.get(ids)` as a flat dict by such names, of all the fields or those under `names`.
 
     Raises NotFoundError for an unknown name or id.

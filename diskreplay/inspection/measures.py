@@ -85,7 +85,7 @@ class FieldCondition:
     value: float | str
 
     @classmethod
-    def parse(cls, text: str, fields: Mapping[str, Any]) -> "FieldCondition":
+    def parse(cls, text: str, fields: Mapping[str, Any]) -> FieldCondition:
         match = re.fullmatch(rf"\s*(first|last|min|max|sum)\((.+?)(?:\[(\d{{1,9}})\])?\){_COMPARISON}", text)
         if not match:
             raise InvalidInputError(
@@ -142,7 +142,7 @@ class LabelCondition:
     value: Any  # what the text stands for
 
     @classmethod
-    def parse(cls, text: str) -> "LabelCondition":
+    def parse(cls, text: str) -> LabelCondition:
         match = re.fullmatch(rf"\s*([^<>=]+?){_COMPARISON}", text, re.DOTALL)
         if not match:
             raise InvalidInputError(f"label: got {text!r}, expected such as 'success' or 'quality >= 3'")

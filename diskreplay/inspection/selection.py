@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import episode_mask
 from diskreplay.errors import InvalidInputError, NotFoundError
 from diskreplay.progress import Progress
@@ -14,13 +15,8 @@ from diskreplay.progress import Progress
 from .episodes import ENDINGS, EpisodeReader, episode_records, return_measure, returns_between
 from .measures import FieldCondition, LabelCondition
 
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
 
-
-def find_episodes(
-    buffer: "ReplayBuffer", *, progress: Progress | None = None, **conditions: Any
-) -> np.ndarray:
+def find_episodes(buffer: ReplayBuffer, *, progress: Progress | None = None, **conditions: Any) -> np.ndarray:
     """The indices in `buffer.episodes` of the episodes that meet every condition.
 
     The conditions are `episodes` (a slice, or a list of indices and slices), `min_return`, `max_return`,
@@ -50,7 +46,7 @@ class Selection:
     label: str | Iterable[str] | None = None
     where: str | Iterable[str] | None = None
 
-    def tables(self, buffer: "ReplayBuffer", progress: Progress | None) -> Iterator[np.ndarray]:
+    def tables(self, buffer: ReplayBuffer, progress: Progress | None) -> Iterator[np.ndarray]:
         """The chosen rows of each of an `EpisodeReader`'s tables."""
         on_fields = [FieldCondition.parse(text, buffer.fields) for text in _as_list(self.where)]
         on_labels = [LabelCondition.parse(text) for text in _as_list(self.label)]
@@ -82,7 +78,7 @@ class Selection:
     def _bounds_returns(self) -> bool:
         return (self.min_return, self.max_return) != (None, None)
 
-    def _check(self, buffer: "ReplayBuffer", reader: EpisodeReader, on_labels: list[LabelCondition]) -> None:
+    def _check(self, buffer: ReplayBuffer, reader: EpisodeReader, on_labels: list[LabelCondition]) -> None:
         """Refuse before the long pass. A mistyped label would otherwise choose no episode, or every one."""
         if self._bounds_returns:
             return_measure(buffer)
@@ -100,7 +96,7 @@ class Selection:
 
     def listing(
         self,
-        buffer: "ReplayBuffer",
+        buffer: ReplayBuffer,
         progress: Progress | None,
         sort: str = "index",
         reverse: bool = False,

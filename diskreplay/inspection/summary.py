@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from diskreplay.arguments import check_number
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NotFoundError
 from diskreplay.nested import Batch, KeyPath, label, select_leaves
 from diskreplay.progress import Progress
@@ -20,14 +21,11 @@ from .episodes import EpisodeReader, has_returns
 from .figures import spread_of
 from .outcomes import Outcomes, reward_parts
 
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
-
 _AUTORESET_EPISODES = 8192  # enough for several endings in each of a few thousand environments
 
 
 def summarize(
-    buffer: "ReplayBuffer",
+    buffer: ReplayBuffer,
     *,
     fields: Iterable[str] | None = None,
     alpha: float = 0.6,
@@ -47,7 +45,7 @@ def summarize(
 
 
 def summarize_with_episodes(
-    buffer: "ReplayBuffer",
+    buffer: ReplayBuffer,
     fields: Iterable[str] | None,
     alpha: float,
     success: str | None,

@@ -40,7 +40,7 @@ def typed_value(text: str) -> Any:
     """What someone has typed: JSON where it is that (also Python's True and False), or else text."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text, parse_constant=str)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import InvalidInputError, require
 from diskreplay.nested import map_leaves
 from diskreplay.storage.encodings.inputs import as_array, on_cpu
@@ -17,8 +18,6 @@ from diskreplay.storage.schema import MEANINGFUL, RESERVED
 
 if TYPE_CHECKING:
     import gymnasium as gym
-
-    from diskreplay.buffer import ReplayBuffer
 else:
     gym = require("gymnasium", "gym")
 
@@ -28,14 +27,14 @@ AutoresetMode = gym.vector.AutoresetMode
 
 _ARRAY_SPACES = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiBinary, gym.spaces.MultiDiscrete)
 _RESERVED_NAMES = {*RESERVED, *MEANINGFUL, "action"}
-_described: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_described: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Recording:
     """What both wrappers keep: the buffer, how to copy values for it, and the latest observation."""
 
     def _attach(
-        self, buffer: "ReplayBuffer", observations: gym.Space, actions: gym.Space, info: Sequence[str]
+        self, buffer: ReplayBuffer, observations: gym.Space, actions: gym.Space, info: Sequence[str]
     ) -> None:
         self.buffer = buffer
         self._info_keys = (info,) if isinstance(info, str) else tuple(info)
@@ -64,7 +63,7 @@ class Recorder(_Recording, gym.Wrapper):
     def __init__(
         self,
         env: gym.Env,
-        buffer: "ReplayBuffer",
+        buffer: ReplayBuffer,
         *,
         env_index: int = 0,
         info: Sequence[str] = (),
@@ -120,7 +119,7 @@ class VectorRecorder(_Recording, gym.vector.VectorWrapper):
     def __init__(
         self,
         env: gym.vector.VectorEnv,
-        buffer: "ReplayBuffer",
+        buffer: ReplayBuffer,
         *,
         env_index: int = 0,
         info: Sequence[str] = (),
@@ -199,7 +198,7 @@ class VectorRecorder(_Recording, gym.vector.VectorWrapper):
         return next_obs
 
 
-def _describe(buffer: "ReplayBuffer", env: Any, metadata: Info | None) -> None:
+def _describe(buffer: ReplayBuffer, env: Any, metadata: Info | None) -> None:
     """Only an open buffer's first recorder names its environment: a program that adds others means to."""
     if metadata is None:
         members = [] if buffer in _described else getattr(env.unwrapped, "envs", [env])
@@ -248,7 +247,7 @@ def _has_autoreset(env: gym.Env) -> bool:
     return isinstance(env, gym.wrappers.Autoreset)
 
 
-def _autoreset_mode(env: gym.vector.VectorEnv) -> "gym.vector.AutoresetMode":
+def _autoreset_mode(env: gym.vector.VectorEnv) -> gym.vector.AutoresetMode:
     # The attribute first: ale-py writes the mode into a metadata dict that all its instances share.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     if mode is None:

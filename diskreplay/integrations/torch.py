@@ -33,7 +33,7 @@ def as_tensor(array: np.ndarray) -> Any:
         raise
 
 
-def to_torch(batch: Batch, device: "torch.device | str | None" = None) -> Batch:
+def to_torch(batch: Batch, device: torch.device | str | None = None) -> Batch:
     """The batch with tensors on `device` in place of its arrays. Text stays an array of strings.
 
     On the CPU, the default, the tensors share the batch's memory. To a GPU they go through pinned memory,
@@ -67,7 +67,7 @@ class DeviceLoader(Prefetcher[Batch]):
     def __init__(
         self,
         source: Callable[[], Batch] | Iterable[Batch],
-        device: "torch.device | str | int",
+        device: torch.device | str | int,
         depth: int = 2,
     ) -> None:
         batches, target = items_of(source), torch.device(device)
@@ -88,7 +88,7 @@ class DeviceLoader(Prefetcher[Batch]):
         return batch
 
 
-def _transfer_next(batches: Iterator[Batch], stream: "torch.cuda.Stream") -> Batch:
+def _transfer_next(batches: Iterator[Batch], stream: torch.cuda.Stream) -> Batch:
     """Runs in the loader's thread, so the allocator and the current stream that it sets affect no other."""
     allocator.set(_pinned_bytes)
     with torch.cuda.stream(stream):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 from llvmlite.binding import ffi
@@ -23,14 +23,12 @@ from .cache import KernelCache
 from .fingerprint import fingerprint
 from .regions import IS_CHECKED
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 _BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _OPTIONS: dict[str, Any] = _BARE | {"no_cfunc_wrapper": True}
 _BUILD = (_OPTIONS, IS_CHECKED and checked.SOURCES)
 
 
-def _prepared(function: Function) -> Function:
+def _prepared[Function: Callable[..., Any]](function: Function) -> Function:
     vars(function)["is_kernel_code"] = True
     if "<" in function.__qualname__:  # cached code is linked by name, so each closure needs its own
         function.__qualname__ += "_" + fingerprint(function)[:12]
@@ -50,7 +48,7 @@ def _collection_paused() -> Iterator[None]:
                 gc.enable()
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that Python calls, when it is first called."""
     dispatcher: Any = numba.njit(**_OPTIONS)(_prepared(function))
     dispatcher._cache = KernelCache(function, _BUILD)
@@ -72,7 +70,7 @@ def _compiled_callback(function: Callable[..., int]) -> Any:
     return result
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """A kernel of whole numbers, compiled now and without Numba's dispatch on the types of its arguments."""
     dispatcher: Any = function
     if not dispatcher.overloads:
@@ -112,7 +110,7 @@ class _CalleeCompiler(Compiler):
         return result
 
 
-def _callee(function: Function, *, inline: bool) -> Function:
+def _callee[Function: Callable[..., Any]](function: Function, *, inline: bool) -> Function:
     options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "forceinline": inline}
     dispatcher: Any = numba.njit(pipeline_class=_CalleeCompiler, **options)(_prepared(function))
     resolve = dispatcher.get_call_template
@@ -121,12 +119,12 @@ def _callee(function: Function, *, inline: bool) -> Function:
     return dispatcher
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that only kernels call, into each of them."""
     return _callee(function, inline=True)
 
 
-def subroutine(function: Function) -> Function:
+def subroutine[Function: Callable[..., Any]](function: Function) -> Function:
     """The same for one that is large or seldom runs, and so stays a call."""
     return _callee(function, inline=False)
 

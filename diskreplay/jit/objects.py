@@ -90,10 +90,8 @@ def broken_assumption() -> str | None:
     """The first thing assumed above that this interpreter and this NumPy do not bear out."""
     if sys.implementation.name != "cpython" or sys.maxsize < 1 << 62 or sys.byteorder != "little":
         return "a 64-bit, little-endian CPython"
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    if not sys._is_gil_enabled():
         return "a CPython with the GIL"
-    if np.dtype(int).itemsize != 8:
-        return "64-bit integers by default (on Windows, NumPy 2 or newer)"
 
     def word(address: Address) -> int:
         return ctypes.c_int64.from_address(address).value

@@ -6,7 +6,7 @@ every schema, and a call costs about a tenth of a microsecond.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -19,8 +19,6 @@ from diskreplay.structs import Address, Record
 
 from . import checked
 from .regions import IS_CHECKED
-
-AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 _WORD, _INT32, _BYTES = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
@@ -63,7 +61,7 @@ def _unchecked_load(builder: Any, address: Any, kind: Any = _WORD) -> Any:
     return ir.IRBuilder.load(builder, builder.inttoptr(address, kind.as_pointer()))
 
 
-def viewer(cls: type[AnyRecord]) -> Callable[[Address], AnyRecord]:
+def viewer[AnyRecord: Record](cls: type[AnyRecord]) -> Callable[[Address], AnyRecord]:
     """The operation that views an address as a record of this class."""
     layout = [field[:2] for base in reversed(cls.__mro__) for field in vars(base).get("_fields_", ())]
     dtype = np.dtype(layout, align=True)

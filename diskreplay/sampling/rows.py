@@ -225,7 +225,7 @@ class Rows:
         """The ids of all drawable rows, oldest first. This scans the buffer."""
         return np.concatenate([np.empty(0, _INT64), *self.in_pieces(_LIST_ROWS)])
 
-    def in_pieces(self, size: int, current: "Callable[[], Rows] | None" = None) -> Iterator[np.ndarray]:
+    def in_pieces(self, size: int, current: Callable[[], Rows] | None = None) -> Iterator[np.ndarray]:
         """The same in pieces. The buffer may change between them: new rows are left out.
 
         If it may be opened anew between them, `current` gives what then stands for these rows.

@@ -62,7 +62,7 @@ class Distribution:
             weight = self.finite / np.maximum(self.finite + count, 1) * count
             between = (mean - self._sum / np.maximum(self.finite, 1)) * np.sqrt(weight)
             self._squares += np.einsum("ij,ij->i", distances, distances) + between**2
-        self._sum += total
+        self._sum += total.astype(np.float64)
         self.finite += count
 
     def _add_to_sample(self, rows: np.ndarray) -> None:

@@ -22,7 +22,7 @@ _BYTES_CONTENT = bytes.__basicsize__ - 1
 Prefault = Callable[[Mapping, int, int], None]  # is told of each range of bytes reserved
 
 
-def _enter(table: "ctypes.Array[ctypes.c_int64]", shard: int, mapping: Mapping) -> None:
+def _enter(table: ctypes.Array[ctypes.c_int64], shard: int, mapping: Mapping) -> None:
     slots = len(table) // 3
     slot = shard % slots
     table[slot], table[slots + slot], table[2 * slots + slot] = (

@@ -317,7 +317,7 @@ class Schema:
                 raise InvalidInputError(f"{label(leaf.paths[0])}: got {leaf.field}, but {error}") from None
 
     @cached_property
-    def stored(self) -> "Schema":
+    def stored(self) -> Schema:
         """The schema of the rows, in which blobs are references."""
         if not self.has_blobs:
             return self

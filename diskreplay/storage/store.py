@@ -102,7 +102,7 @@ class Store:
         assert self.watch
         try:
             self.watch()
-        except (DamagedError, OSError):
+        except DamagedError, OSError:
             if self._revision() == self.record.revision:
                 raise
         return self._revision() != self.record.revision

@@ -47,7 +47,7 @@ def folder_locked(path: Path) -> Iterator[bool]:
 class FileLock:
     """An exclusive lock that ends with its process: a forked child does not keep it alive."""
 
-    _held: ClassVar["weakref.WeakSet[FileLock]"] = weakref.WeakSet()
+    _held: ClassVar[weakref.WeakSet[FileLock]] = weakref.WeakSet()
     _descriptor: int | None = None
 
     def __init__(self, path: Path) -> None:
@@ -97,7 +97,7 @@ class FileLock:
         try:
             held = self._descriptor
             return held is not None and not os.path.samestat(os.fstat(held), os.stat(self.path))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return True
 
     def __enter__(self) -> None:

@@ -23,7 +23,7 @@ _numbers = itertools.count()  # puts maps and holds in the order in which they w
 
 # Linux syncs a file's mapped pages with the file. Other systems promise that only for a map that is
 # flushed, so there the maps that are written through are kept here, by their file's device and inode.
-_written: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.WeakValueDictionary()
+_written: weakref.WeakValueDictionary[tuple[int, int], Mapping] = weakref.WeakValueDictionary()
 
 
 class Access(enum.Enum):
@@ -48,7 +48,7 @@ class Hold:
     """
 
     # By each hold's number, the memory that waits for it. In the class, it is still there as Python exits.
-    waiting: ClassVar[dict[int, list["_Released"]]] = {}
+    waiting: ClassVar[dict[int, list[_Released]]] = {}
 
     _number = -1
 
@@ -108,7 +108,7 @@ class Mapping:
         if start < self.size and advice >= 0 and not would_lose_stores:
             native.advise(self.address + start, self.size - start, advice)
 
-    def words(self, count: int) -> "ctypes.Array[ctypes.c_int64]":
+    def words(self, count: int) -> ctypes.Array[ctypes.c_int64]:
         return (ctypes.c_int64 * count).from_address(self.address)
 
     def detach(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .libc import IS_LINUX, libc
 
-_MAP_NORESERVE = 0x4000 if IS_LINUX else 0  # Python names it only from 3.13 on
+_MAP_NORESERVE = mmap.MAP_NORESERVE if IS_LINUX else 0
 _MS_SYNC = 0x10 if hasattr(fcntl, "F_FULLFSYNC") else 4  # macOS has a number of its own
 _MAP_FIXED = 0x10
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -42,7 +42,7 @@ def is_folder(path: Path) -> bool:
     """Whether there is a folder at this path itself, and not a link or a junction to one."""
     try:
         return stat.S_ISDIR(os.lstat(path).st_mode)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return False
 
 

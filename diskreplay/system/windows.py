@@ -11,11 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from ctypes import wintypes
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 assert sys.platform == "win32"
 
-Result = TypeVar("Result")
 
 _GENERIC_READ, _GENERIC_WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000
 _SHARE_READ_WRITE, _SHARE_DELETE, _BACKUP_SEMANTICS = 3, 4, 0x02000000  # the last lets folders be opened
@@ -77,7 +76,7 @@ _unlock_file = _function("UnlockFileEx", _BOOL, _HANDLE, _DWORD, _DWORD, _DWORD,
 _memory_status = _function("GlobalMemoryStatusEx", _BOOL, _POINTER)
 
 
-def _patiently(call: Callable[[], Result], *passing: int) -> Result:
+def _patiently[Result](call: Callable[[], Result], *passing: int) -> Result:
     """Repeat a call while it fails with these codes, as it does when a reader or a scanner has the file."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -208,7 +207,7 @@ def flush_map(address: int, size: int) -> None:
     _patiently(lambda: _flush_view(address, size), _LOCK_VIOLATION)
 
 
-def _lock_range() -> "ctypes.Array[ctypes.c_uint64]":
+def _lock_range() -> ctypes.Array[ctypes.c_uint64]:
     """An OVERLAPPED structure, whose third word is the offset."""
     return (ctypes.c_uint64 * 4)(0, 0, _LOCKED_BYTE, 0)
 

@@ -1,5 +1,6 @@
 """The package works when built and installed elsewhere, in a folder that cannot be written to."""
 
+import inspect
 import os
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ import sys
 import pytest
 from mounts import UNSHARE, need_namespaces
 from places import ROOT, python_blocks
+
+import diskreplay as dr
 
 # As root, permissions would not stop a write, so the folder is mounted read-only instead.
 READ_ONLY = [*UNSHARE, "sh", "-c", 'mount --bind -o ro "$0" "$0" && exec "$@"']
@@ -43,3 +46,11 @@ def test_without_user_namespaces_their_tests_are_skipped_except_in_ci(in_ci, out
     command = [sys.executable, "-m", "pytest", "-rsf", "-p", "no:cacheprovider", __file__, "-k", "read_only"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert outcome in result.stdout and "needs unprivileged user namespaces" in result.stdout
+
+
+def test_the_signature_of_each_public_call_can_be_read():
+    """An annotation is evaluated only when an editor asks for it, and then needs its names imported."""
+    public = [getattr(dr, name) for name in dir(dr) if not name.startswith("_")]
+    methods = [member for each in public if inspect.isclass(each) for _, member in inspect.getmembers(each)]
+    signatures = {each: inspect.signature(each) for each in filter(inspect.isfunction, public + methods)}
+    assert signatures[dr.summarize].parameters["buffer"].annotation is dr.ReplayBuffer

@@ -8,6 +8,7 @@ system=$1
 shift
 home=$(realpath -m "${EMULATED:-.venv-$system}")
 python=${PYTHON:-python3}
+version=$(cat .python-version)
 
 need() { # a command, then the Debian packages that bring it
     command -v "$1" >/dev/null && return
@@ -20,7 +21,7 @@ need() { # a command, then the Debian packages that bring it
 create() { # conda's name of the platform, then more packages
     [ ! -e "$home/created" ] || return 0
     command -v micromamba >/dev/null || { echo "install micromamba, which fetches that Python" >&2; exit 1; }
-    micromamba create --yes --quiet --prefix "$home/python" --platform "$1" -c conda-forge python=3.11 "${@:2}"
+    micromamba create --yes --quiet --prefix "$home/python" --platform "$1" -c conda-forge "python=$version" "${@:2}"
     touch "$home/created"
 }
 
@@ -30,7 +31,7 @@ install() { # the folder for the wheels, then pip's options and more packages
 print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], *'ml_dtypes pytest pytest-timeout scipy'.split())")
     [ "$(cat "$home/installed" 2>/dev/null)" != "$wanted $*" ] || return 0
     # shellcheck disable=SC2086
-    "$python" -m pip install --quiet --upgrade --only-binary=:all: --python-version 3.11 --target "$@" $wanted
+    "$python" -m pip install --quiet --upgrade --only-binary=:all: --python-version "$version" --target "$@" $wanted
     echo "$wanted $*" >"$home/installed"
 }
 
@@ -54,7 +55,7 @@ arm64)
     root=$home/python/aarch64-conda-linux-gnu/sysroot
     export PYTHONPATH=$PWD:$home/site NUMBA_CACHE_DIR=$home/kernels
     exec qemu-aarch64-static -cpu neoverse-n1 -L "$root" -E "LD_LIBRARY_PATH=$home/python/lib:$root/lib64" \
-        "$home/python/bin/python3.11" "$@"
+        "$home/python/bin/python$version" "$@"
     ;;
 *)
     echo "expected windows or arm64, got $system" >&2

@@ -53,7 +53,7 @@ def kill_one(path, content, seed, life, rng, known_ids):
             try:
                 assert receiver.poll(_PATIENCE), f"the writer hangs in {running}"
                 running, news = receiver.recv()
-            except (EOFError, OSError):  # on Windows, polling a dead child's pipe raises too
+            except EOFError, OSError:  # on Windows, polling a dead child's pipe raises too
                 break
             if running is None:
                 allowed = allowed[-1:]

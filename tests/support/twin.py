@@ -25,7 +25,7 @@ class Episode:
     ended: bool = False
     labels: dict = field(default_factory=dict)
     id: int | None = None  # copied from the real buffer when it is first seen there
-    follower: "Episode | None" = field(default=None, repr=False)
+    follower: Episode | None = field(default=None, repr=False)
 
     @property
     def live_steps(self):

@@ -47,7 +47,7 @@ def export_dataset(
     fps: float | None = None,
     task: str | None = None,
     video: bool = True,
-    hindsight: "dr.Hindsight | None" = None,
+    hindsight: dr.Hindsight | None = None,
     gamma: float = 0.99,
     seed: int | None = None,
     overwrite: bool = False,
@@ -90,7 +90,7 @@ def export_dataset(
     if task is not None and not isinstance(task, str):
         raise InvalidInputError(f"task: got {task!r:.80}, expected text")
 
-    def write(draft: Path, buffer: "dr.ReplayBuffer") -> Transfer:
+    def write(draft: Path, buffer: dr.ReplayBuffer) -> Transfer:
         notes: list[str] = []
         if not len(buffer):
             raise NotEnoughDataError(f"{path} is empty")
@@ -146,7 +146,7 @@ class _Tally:
         return rows
 
 
-def _unknown_endings(buffer: "dr.ReplayBuffer") -> int:
+def _unknown_endings(buffer: dr.ReplayBuffer) -> int:
     if "has_next" not in buffer.fields:
         return 0
     return sum(int((~batch["has_next"]).sum()) for batch in buffer.scan(fields=["has_next"]))

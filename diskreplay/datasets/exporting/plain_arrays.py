@@ -14,7 +14,7 @@ from ..keys import as_obs
 from ..transitions import EPISODE_END
 
 
-def plain_blocks(buffer: "dr.ReplayBuffer", notes: list[str], progress: Progress) -> Iterator[Rows]:
+def plain_blocks(buffer: dr.ReplayBuffer, notes: list[str], progress: Progress) -> Iterator[Rows]:
     """The stored fields and `episode_end`, episode after episode. Text stays an array of objects."""
     stored, done = buffer.fields, 0
     fields, longest = flatten(stored), _longest(buffer)
@@ -44,7 +44,7 @@ def plain_blocks(buffer: "dr.ReplayBuffer", notes: list[str], progress: Progress
         progress(done, len(buffer))
 
 
-def _longest(buffer: "dr.ReplayBuffer") -> dict[KeyPath, int]:
+def _longest(buffer: dr.ReplayBuffer) -> dict[KeyPath, int]:
     """For each field whose length varies. An observation and its successor must get the same."""
     varying = [key for key, field in flatten(buffer.fields).items() if field.is_varying]
     longest = dict.fromkeys(map(as_obs, varying), 1)

@@ -13,8 +13,8 @@ from ..transitions import EPISODE_END, HAS_NEXT, TERMINATED, discontinuities, ep
 
 def relabelled(
     blocks: Iterable[Rows],
-    buffer: "dr.ReplayBuffer",
-    hindsight: "dr.Hindsight",
+    buffer: dr.ReplayBuffer,
+    hindsight: dr.Hindsight,
     gamma: float,
     rng: np.random.Generator,
 ) -> Iterator[Rows]:
@@ -41,7 +41,7 @@ def _with_ends(rows: Rows, length: int) -> Rows:
     return rows | {EPISODE_END: ends}
 
 
-def _random_states(buffer: "dr.ReplayBuffer", count: int) -> Batch | np.ndarray:
+def _random_states(buffer: dr.ReplayBuffer, count: int) -> Batch | np.ndarray:
     fields = [name for name in ("next_obs", "has_next") if name in buffer.fields]
     drawn = buffer.sample(count, fields=fields)
     while "has_next" in drawn and (blank := np.flatnonzero(~drawn["has_next"])).size:

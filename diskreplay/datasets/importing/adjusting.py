@@ -35,7 +35,7 @@ class Adjustments:
     stacked: bool
 
     @classmethod
-    def checked(cls, cast: Mapping[str, Any], resize: Any, compress: Choice, stacked: bool) -> "Adjustments":
+    def checked(cls, cast: Mapping[str, Any], resize: Any, compress: Choice, stacked: bool) -> Adjustments:
         dtypes = {meaning(parse(name)): _number_type(name, dtype) for name, dtype in cast.items()}
         codec = None if compress is None else codec_for(compress)
         if resize is None:
@@ -76,7 +76,7 @@ def _number_type(name: str, dtype: Any) -> np.dtype[Any]:
     try:
         if np.dtype(dtype).kind in "biuf":
             return np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
+    except TypeError, ValueError, SyntaxError:
         pass
     raise InvalidInputError(f"cast: got {dtype!r} for {name}, expected a dtype such as uint8 or float32")
 

@@ -21,7 +21,7 @@ class Scale:
     high: float
 
     @classmethod
-    def around(cls, values: np.ndarray, margin: float = 0) -> "Scale":
+    def around(cls, values: np.ndarray, margin: float = 0) -> Scale:
         low, high = (float(np.clip(bound, -LARGEST, LARGEST)) for bound in (values.min(), values.max()))
         room = (high - low) * margin if high > low else abs(low) / 10 or 1
         return cls(low - room, high + room)

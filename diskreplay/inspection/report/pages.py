@@ -3,10 +3,11 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.filesize import decimal
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.destination import StrPath, staged
 from diskreplay.errors import require
 from diskreplay.inspection import wording
@@ -18,12 +19,9 @@ from diskreplay.storage.format.summary import describe
 from .charts import bars, timeline_chart
 from .showcase import showcase
 
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
-
 
 def write_report(
-    buffer: "ReplayBuffer",
+    buffer: ReplayBuffer,
     destination: StrPath,
     *,
     alpha: float = 0.6,

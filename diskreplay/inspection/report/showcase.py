@@ -5,10 +5,11 @@ import io
 from collections import defaultdict
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NotFoundError
 from diskreplay.inspection.episodes import episode_records
 from diskreplay.inspection.gif import as_picture
@@ -18,9 +19,6 @@ from diskreplay.statistics.distribution import as_real
 
 from .charts import Line, line_chart
 
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
-
 STRIP_FRAMES = 10
 STRIP_FIELDS = 4
 THUMBNAIL_SIDE = 224
@@ -28,7 +26,7 @@ TRACE_STEPS = 200
 TRACE_LINES = 8
 
 
-def showcase(buffer: "ReplayBuffer", notable: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+def showcase(buffer: ReplayBuffer, notable: dict[str, np.ndarray]) -> list[dict[str, Any]]:
     """The records of a summary's notable episodes, each once, with a title, strips and traces."""
     titles = defaultdict(list)
     for title, rows in notable.items():
@@ -56,7 +54,7 @@ def showcase(buffer: "ReplayBuffer", notable: dict[str, np.ndarray]) -> list[dic
     return shown
 
 
-def _filmstrip(buffer: "ReplayBuffer", image: ImageField, ids: np.ndarray) -> dict[str, Any]:
+def _filmstrip(buffer: ReplayBuffer, image: ImageField, ids: np.ndarray) -> dict[str, Any]:
     frames = []
     for frame in read_frames(buffer, image, ids, STRIP_FRAMES):
         picture, png = as_picture(frame), io.BytesIO()
@@ -67,7 +65,7 @@ def _filmstrip(buffer: "ReplayBuffer", image: ImageField, ids: np.ndarray) -> di
 
 
 def _trace(
-    buffer: "ReplayBuffer", paths: list[KeyPath], ids: np.ndarray, first_step: int
+    buffer: ReplayBuffer, paths: list[KeyPath], ids: np.ndarray, first_step: int
 ) -> dict[str, Any] | None:
     """The first few numbers of these leaves, step by step. A long episode is thinned."""
     if not paths:

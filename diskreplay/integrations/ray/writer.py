@@ -60,6 +60,6 @@ class Writer:
         try:
             if call is not None:
                 self._calls.await_answer(self._shard, call, if_late)
-        except (StillWaitingError, KeyboardInterrupt):
+        except StillWaitingError, KeyboardInterrupt:
             self._unanswered = call
             raise

@@ -200,7 +200,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 terminated=terminated,
                 truncated=truncated,
             )
-        except (InvalidInputError, ReadOnlyError):
+        except InvalidInputError, ReadOnlyError:
             if not as_given:
                 raise
             # Nothing was stored. With `done` as a list, the values are reshaped or the error is explained.

@@ -23,7 +23,7 @@ NAME_ENDING = r"\d+-[0-9a-f]{8}"  # a checkpoint that we made has this after its
 _REPLACED_KEPT = 3
 
 # By process and path. The buffer is what holds the lock, and a program may keep it longer than its model.
-_writers: "weakref.WeakValueDictionary[tuple[int, Path], ReplayBuffer]" = weakref.WeakValueDictionary()
+_writers: weakref.WeakValueDictionary[tuple[int, Path], ReplayBuffer] = weakref.WeakValueDictionary()
 
 
 class Folder:
@@ -41,7 +41,7 @@ class Folder:
         self.writer: ReplayBuffer | None = None
         self._reader: ReplayBuffer | None = None
 
-    def at(self, path: Path) -> "Folder":
+    def at(self, path: Path) -> Folder:
         """One that starts from the same checkpoint, and writes to `path`."""
         return Folder(path, self.checkpoint, None if self.checkpoint is None else self._source())
 

@@ -72,7 +72,7 @@ def _as_json(others: dict[Any, Any], unused: list[str]) -> str:
             if isinstance(key, tuple):  # JSON would give it back as a list, which cannot be a key
                 raise TypeError
             entries.append(json.dumps([key, value], default=_encode_array))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             message = f"info[{key!r}], a {type(value).__name__}, cannot be stored for compute_reward"
             warnings.warn(message, stacklevel=1)
     return f"[[{','.join(entries)}],{json.dumps(unused)}]"

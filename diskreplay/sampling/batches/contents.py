@@ -86,7 +86,7 @@ def _check_mapping(name: str, value: Any, example: str) -> Mapping[str, Any]:
 def _check_offsets(name: str, offsets: Any) -> tuple[int, ...]:
     try:
         array = np.asarray(offsets if 0 < len(offsets) <= MAX_OFFSETS else None)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         array = np.asarray(None)
     if array.ndim != 1 or array.dtype.kind not in "iu" or np.abs(array.astype(float)).max() > MAX_INT32:
         raise InvalidInputError(

@@ -41,7 +41,7 @@ class StateRule(ABC):
         return False
 
     @abstractmethod
-    def attach(self, states: "RowStates") -> MassSource:
+    def attach(self, states: RowStates) -> MassSource:
         """Open the state in a buffer that has fields."""
 
     def check(self, schema: Schema, sampler: str) -> None:  # noqa: B027
@@ -54,7 +54,7 @@ class PriorityRule(StateRule):
     epsilon: float = 0.0
     keeps_minima: bool = False
 
-    def attach(self, states: "RowStates") -> MassSource:
+    def attach(self, states: RowStates) -> MassSource:
         return PriorityMasses(states.attach_priorities(), self.alpha, self.epsilon, self.keeps_minima)
 
 

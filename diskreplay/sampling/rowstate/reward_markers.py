@@ -58,7 +58,7 @@ class MarkerRule(StateRule):
     def reviews_rewards(self) -> bool:
         return self.accumulate is not None
 
-    def attach(self, states: RowStates) -> "Markers":
+    def attach(self, states: RowStates) -> Markers:
         return Markers(states, self)
 
     def check(self, schema: Schema, sampler: str) -> None:

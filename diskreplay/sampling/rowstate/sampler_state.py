@@ -57,7 +57,7 @@ class RowState(StateRule):
         if not callable(self.initial):  # as a list, so that two of these can be compared
             object.__setattr__(self, "initial", _numbers("initial", self.initial, self.shape).tolist())
 
-    def attach(self, states: RowStates) -> "SamplerState":
+    def attach(self, states: RowStates) -> SamplerState:
         return SamplerState(states, self)
 
 

@@ -29,19 +29,19 @@ class MassSource(ABC):
     arrays: SideArrays | None = None  # those of its own, which are flushed with the tree
 
     @abstractmethod
-    def feed(self, tree: "SumTree") -> None:
+    def feed(self, tree: SumTree) -> None:
         """Put the masses of the new rows into the tree, and make it follow each log."""
 
     def review(self) -> Review | None:  # noqa: B027
         """A check that may refuse the rewards which the owner is about to add."""
 
-    def prepare_draw(self, tree: "SumTree") -> None:  # noqa: B027
+    def prepare_draw(self, tree: SumTree) -> None:  # noqa: B027
         """Do what `feed` has left undone, as it may run on the thread that flushes."""
 
-    def after_draw(self, ids: np.ndarray, tree: "SumTree") -> None:  # noqa: B027
+    def after_draw(self, ids: np.ndarray, tree: SumTree) -> None:  # noqa: B027
         """Change the state of rows that have been drawn."""
 
-    def plan_rewards(self, ids: np.ndarray, rewards: np.ndarray, tree: "SumTree") -> Callable[[], None]:
+    def plan_rewards(self, ids: np.ndarray, rewards: np.ndarray, tree: SumTree) -> Callable[[], None]:
         """If its rule `follows_rewards`: check new rewards, and return what to do once they are stored."""
         raise NotImplementedError
 

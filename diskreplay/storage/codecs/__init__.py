@@ -25,7 +25,7 @@ def codec_for(choice: Choice) -> Codec:
         return _BY_NAME[name](*map(int, settings))
     except InvalidInputError:
         raise
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise InvalidInputError(
             f"compress: got {choice!r:.80}, expected one of {', '.join(_BY_NAME)} or jpeg:QUALITY"
         ) from None

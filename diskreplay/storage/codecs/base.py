@@ -31,7 +31,7 @@ class Blobs:
     def __iter__(self) -> Iterator[memoryview]:
         return (self.content[start : start + length] for start, length in self.spans.tolist())
 
-    def __getitem__(self, part: slice) -> "Blobs":
+    def __getitem__(self, part: slice) -> Blobs:
         return Blobs(self.content, self.spans[part])
 
 

@@ -7,13 +7,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from diskreplay.errors import DamagedError
 from diskreplay.system import files
 
 MAX_DOCUMENT_BYTES = 64 << 20
-Content = TypeVar("Content")
 
 
 def read_document(path: Path) -> bytes:
@@ -33,7 +32,7 @@ def read_json(path: Path) -> Any:
         raise DamagedError(path, f"it is not valid JSON ({error})") from None
 
 
-def patiently(read: Callable[[], Content]) -> Content:
+def patiently[Content](read: Callable[[], Content]) -> Content:
     """Read a document that a rename can replace. FUSE hides the old one first, so it is missing a moment."""
     for pause in (0.01, 0.1):
         try:

@@ -52,7 +52,7 @@ class Inventory:
     data: str | None = None
 
     @classmethod
-    def decode(cls, content: dict[str, Any]) -> "Inventory":
+    def decode(cls, content: dict[str, Any]) -> Inventory:
         """The names are only ever compared with those on disk, so none can lead out of the folder."""
         arrays, states = (list(map(str, content[key])) for key in ("arrays", "states"))
         return cls(
@@ -148,7 +148,7 @@ def _walk(folder: Path, layout: Layout) -> Iterator[Path]:
         if not files.is_folder(folder):
             return
         entries = sorted(os.scandir(folder), key=lambda entry: (entry.name == METADATA, entry.name))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return
     for entry in entries:
         path = folder / entry.name

@@ -186,7 +186,7 @@ class References(NamedTuple):
 
 
 class BlobArray:
-    def __init__(self, log: "Log", columns: dict[str, Column], leaves: list[Leaf]) -> None:
+    def __init__(self, log: Log, columns: dict[str, Column], leaves: list[Leaf]) -> None:
         self._record, self._columns, self._folder = log.record, columns, log.folder
         self.column = columns[BLOBS]
         self.column.record.sparse_reads = True

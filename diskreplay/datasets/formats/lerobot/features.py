@@ -96,7 +96,7 @@ def added_flags(metadata: Mapping[str, Any], episodes: np.ndarray) -> list[KeyPa
 def _remembered(metadata: Mapping[str, Any]) -> dict[KeyPath, tuple[str, Mapping[str, Any]]]:
     try:
         return {tuple(each["field"]): (name, each) for name, each in metadata.get(FEATURES_KEY, {}).items()}
-    except (AttributeError, KeyError, TypeError):
+    except AttributeError, KeyError, TypeError:
         raise InvalidInputError(f"the metadata's {FEATURES_KEY} is not as an import writes it") from None
 
 
