@@ -19,6 +19,7 @@ from .format.ownership import check_free, is_shard
 from .format.records import ColumnRecord
 
 _BYTES_CONTENT = bytes.__basicsize__ - 1
+_MAX_MAPS = 1 << 16  # Linux allows a process about this many
 Prefault = Callable[[Mapping, int, int], None]  # is told of each range of bytes reserved
 
 
@@ -35,9 +36,9 @@ def _enter(table: ctypes.Array[ctypes.c_int64], shard: int, mapping: Mapping) ->
 def map_shard(path: Path | bytes, spec: ArraySpec, access: Access, rows: int | None = None) -> Mapping:
     """Map a shard that has room for at least `rows` rows, by default a whole shard's."""
     is_written = access is Access.WRITE
-    if is_written:
-        files.take_over(files.as_path(path))
-    descriptor, status = files.open_regular(path, os.O_RDWR if is_written else os.O_RDONLY)
+    descriptor, status = (
+        files.open_to_overwrite(path) if is_written else files.open_regular(path, os.O_RDONLY)
+    )
     try:
         room = spec.check_size(status, path, rows)
         return Mapping(path, room * spec.row_bytes, access, descriptor, status.st_ino)
@@ -83,9 +84,12 @@ class Column:
 
     def _wanted(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Each shard of these rows that is not mapped far enough, and how many of its rows are needed."""
-        for shard in self.spec.shards(start, stop):
-            rows = min(stop - (shard << self.spec.shift), 1 << self.spec.shift)
-            if self._room(shard) < rows:
+        shards, shift = self.spec.shards(start, stop), self.spec.shift
+        if 3 * (span := min(len(shards), _MAX_MAPS) + len(self._shards)) > len(self._table):
+            self._make_table(span)  # once, and not at each doubling
+        for shard in shards:
+            rows = min(stop - (shard << shift), 1 << shift)
+            if shard not in self._shards or self._room(shard) < rows:
                 yield shard, rows
 
     def cover(self, start: int, stop: int, access: Access) -> None:
@@ -175,8 +179,13 @@ class Column:
 
     def _allocate(self, shard: int, begin: int, end: int) -> int:
         """Reserve these bytes of a shard. Returns how far it is reserved."""
-        path, is_new = self.path(shard), shard not in self._shards
+        is_new = shard not in self._shards
         is_short = not is_new and self._shards[shard].size < self.spec.data_bytes
+        if not (is_new or is_short):
+            with files.opened(self._name(shard), os.O_RDWR) as descriptor:
+                files.reserve(descriptor, begin, end)
+            return end
+        path = self.path(shard)
         if is_new:
             check_free(path)
         is_reused = is_new and self.spares.take(path)
@@ -184,18 +193,17 @@ class Column:
         with files.created(path) if is_new and not is_reused else files.opened(path, os.O_RDWR) as descriptor:
             if is_new:
                 self.spec.format(descriptor)
-            elif is_short:
+            else:
                 self.spec.lengthen(descriptor)
                 self._described = -1
             files.reserve(descriptor, begin, end)
-            if is_new or is_short:
-                mapping = Mapping(
-                    path, self.spec.data_bytes, Access.WRITE, descriptor, os.fstat(descriptor).st_ino
-                )
-                if is_reused and self.starts_blank:
-                    mapping.advise(Advice.HUGE_PAGES)
-                    ctypes.memset(mapping.address, 0, mapping.size)
-                self.install(shard, mapping, True)
+            mapping = Mapping(
+                path, self.spec.data_bytes, Access.WRITE, descriptor, os.fstat(descriptor).st_ino
+            )
+        if is_reused and self.starts_blank:
+            mapping.advise(Advice.HUGE_PAGES)
+            ctypes.memset(mapping.address, 0, mapping.size)
+        self.install(shard, mapping, True)
         return end
 
     def install(self, shard: int, mapping: Mapping, writable: bool) -> None:
@@ -234,9 +242,14 @@ class Column:
                 if self.path(shard).lstat().st_ino != mapping.inode:
                     self._map(shard, Access.READ, 1 << self.spec.shift)
 
+    def check_file(self, shard: int, stop: int) -> None:
+        """Refuse a shard that is missing, or too short for the rows up to `stop`."""
+        with files.opened(name := self._name(shard)) as descriptor:
+            self.spec.check_size(descriptor, name, stop - (shard << self.spec.shift))
+
     def restore_index(self, shard: int) -> None:
         """Write a shard's index again if a power cut lost it."""
-        with files.opened(self.path(shard), os.O_RDWR) as descriptor:
+        with files.opened(self._name(shard), os.O_RDWR) as descriptor:
             if self._room(shard) == 1 << self.spec.shift and not self.spec.has_index(descriptor):
                 self.spec.format(descriptor)
 

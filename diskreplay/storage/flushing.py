@@ -60,7 +60,7 @@ class FlushingStore(Store):
         self.manifest = manifest.read(self.root)  # the last holder may have changed it
         self.writer = writer = LogWriter(self.root, self.manifest, self.index, self.record)
         writer.check_seed(seed)
-        manifest.upgrade(self.root)
+        manifest.upgrade(self.root, self.manifest)
         writer.recover()
         self._thinner = thinning.Thinner(writer.log)
         self.load(writer.log)

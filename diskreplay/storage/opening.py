@@ -1,5 +1,6 @@
 """Creating a buffer, and holding what an open asks for against what is stored."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,8 @@ def _allows(stack: FrameStack, schema: Schema) -> bool:
 def register_writer(root: Path, name: str | None) -> int:
     """The index of a writer's log, which is created if the name is new."""
     with manifest.changing(root) as settings:
-        files.take_over(manifest.revision_path(root))  # now, since a map would keep showing the old file
+        # It gets bytes of its own now, since a map would keep showing the old file.
+        os.close(files.open_to_overwrite(manifest.revision_path(root))[0])
         if name not in settings.writers:
             if len(settings.writers) == MAX_LOGS:
                 raise InvalidInputError(

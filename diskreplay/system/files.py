@@ -57,7 +57,7 @@ def writing_only_to(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+def opened(path: Path | bytes, flags: int = os.O_RDONLY) -> Iterator[int]:
     descriptor, _ = open_regular(path, flags)
     try:
         yield descriptor
@@ -216,21 +216,27 @@ def changing_a_copy(path: Path) -> Iterator[Path]:
     sync_folder(path.parent)
 
 
-def take_over(path: Path) -> None:
-    """Make sure that overwriting a file changes no other, and needs no space.
+def open_to_overwrite(path: Path | bytes) -> tuple[int, os.stat_result]:
+    """Open a file so that overwriting it changes no other, and needs no space.
 
     On XFS, `cp` lets the copy share the original's blocks until either is written. A store through a map
     would then need a new block, and on a full disk be a SIGBUS.
     """
-    unshare(path)
-    if linux_has("fallocate"):
-        with opened(path, os.O_RDWR) as descriptor:
-            for start, stop in _data_ranges(descriptor):
-                extent = c_int64(start), c_int64(stop - start)
-                if libc.fallocate(descriptor, _FALLOC_FL_UNSHARE_RANGE, *extent):
-                    if get_errno() not in OUT_OF_ROOM:
-                        return  # most file systems share no blocks, and lack the call
-                    _rewrite(descriptor, start, stop)  # slower, but it fails only if space is really needed
+    descriptor, status = open_regular(path, os.O_RDWR)
+    if status.st_nlink > 1:
+        os.close(descriptor)
+        unshare(as_path(path))
+        descriptor, status = open_regular(path, os.O_RDWR)
+    try:
+        for start, stop in _data_ranges(descriptor) if linux_has("fallocate") else ():
+            if libc.fallocate(descriptor, _FALLOC_FL_UNSHARE_RANGE, c_int64(start), c_int64(stop - start)):
+                if get_errno() not in OUT_OF_ROOM:
+                    break  # most file systems share no blocks, and lack the call
+                _rewrite(descriptor, start, stop)  # slower, but it fails only if space is really needed
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor, status
 
 
 def sync(descriptor: int) -> None:

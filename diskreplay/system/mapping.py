@@ -104,7 +104,7 @@ class Mapping:
 
     def advise(self, advice: Advice, start: int = 0) -> None:
         """Give a hint on the bytes from `start` on. It never changes what they hold."""
-        would_lose_stores = advice == Advice.DONT_NEED and self._is_private
+        would_lose_stores = self._is_private and advice == Advice.DONT_NEED
         if start < self.size and advice >= 0 and not would_lose_stores:
             native.advise(self.address + start, self.size - start, advice)
 

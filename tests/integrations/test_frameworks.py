@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import diskreplay as dr
 from diskreplay.integrations import torch as helpers
 from diskreplay.integrations.torch import DeviceLoader, ReplayDataset, to_torch
+from diskreplay.storage.format import settings
 
 
 @pytest.fixture
@@ -245,6 +246,7 @@ def test_bfloat16_is_stored_as_such_and_widens_to_float32(tmp_path, monkeypatch)
     assert (stored["narrow"].dtype, stored["wide"].dtype) == (jnp.bfloat16, np.float32)
     assert stored["narrow"].tolist() == stored["wide"].tolist() == [numbers] * 2
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    settings._stack_and_schema.cache_clear()  # as in a new process
     with pytest.raises(dr.MissingExtraError, match="bfloat16"):
         dr.ReplayBuffer(tmp_path / "a")
     with dr.ReplayBuffer(tmp_path / "b") as buffer:

@@ -46,10 +46,7 @@ def spare_files(path):
     return list(path.rglob("spare.*"))
 
 
-@pytest.mark.parametrize("has_flag", [True, False], ids=["usual", "as-in-conda"])
-def test_an_evicted_shard_is_filled_again(path, by_hand, monkeypatch, has_flag):
-    if not has_flag:
-        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+def test_an_evicted_shard_is_filled_again(path, by_hand):
     with open_buffer(path) as buffer:
         add_shard(buffer)
         held = os.open(path / SERIALS / "c.0", os.O_PATH)  # keeps the inode, without opening the file

@@ -194,8 +194,7 @@ class SideArrays:
         """Refuse files that are missing, or too short for the cells that the progress note counts."""
         for shard in self.spec.shards(start, stop):
             try:
-                with files.opened(column.path(shard)) as descriptor:
-                    self.spec.check_size(descriptor, column.path(shard), stop - (shard << self.spec.shift))
+                column.check_file(shard, stop)
             except DamagedError:
                 if self.owned or not self.store.logs[0].has_writer:  # a live owner may just have evicted it
                     raise

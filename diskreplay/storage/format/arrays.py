@@ -113,6 +113,8 @@ class ArraySpec:
     def check_size(self, file: int | os.stat_result, path: Path | bytes, rows: int | None = None) -> int:
         """Refuse a file that is too short for `rows` rows, by default a whole shard's. Returns its room."""
         size = (os.fstat(file) if isinstance(file, int) else file).st_size
+        if size == self.file_bytes:
+            return 1 << self.shift
         room = self._form_of(size)[0]
         if not room or room < min(1 << self.shift if rows is None else rows, 1 << self.shift):
             raise DamagedError(files.as_path(path), f"it has {size} bytes instead of {self.file_bytes}")

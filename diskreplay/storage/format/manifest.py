@@ -242,8 +242,8 @@ def retry_leftovers(root: Path) -> None:
         lock.release()
 
 
-def upgrade(root: Path) -> None:
+def upgrade(root: Path, present: Manifest) -> None:
     """Call before writing to a buffer, so that a release which would misread what follows refuses it."""
-    if read(root).format < FORMAT:
+    if present.format < FORMAT:
         with changing(root) as manifest:
             manifest.format = FORMAT

@@ -1,7 +1,9 @@
 """What a manifest says: a buffer's settings, fields, writers and checkpoints, and their JSON form."""
 
+import json
 import re
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -176,16 +178,25 @@ def _overlay(entry: tuple[str, list[int]]) -> tuple[str, OverlaySize]:
     return name, size
 
 
+@lru_cache(maxsize=4)
+def _stack_and_schema(text: str) -> tuple[FrameStack | None, Schema | None]:
+    """An open reads the manifest several times, and these are most of the work."""
+    stack, entries, arrays = json.loads(text)
+    stack, fields = FrameStack(**stack) if stack else None, _fields_from_json(entries or [])
+    return stack, Schema(fields, stack, arrays) if fields else None
+
+
 def decode(content: dict[str, Any]) -> Manifest:
-    stack = content["frame_stack"] and FrameStack(**content["frame_stack"])
-    fields = _fields_from_json(content["fields"] or [])
+    stack, schema = _stack_and_schema(
+        json.dumps([content[key] for key in ("frame_stack", "fields", "shifts")])
+    )
     manifest = Manifest(
         capacity=None if content["capacity"] is None else whole(content["capacity"], 1),
-        frame_stack=stack or None,
+        frame_stack=stack,
         shard_bytes=None if content["shard_bytes"] is None else whole(content["shard_bytes"], 1, 1 << 30),
         declared=_fields_from_json(content["declared"]),
         compress=as_codec(content.get("compress")),
-        schema=Schema(fields, stack, content["shifts"]) if fields else None,
+        schema=schema,
         shifts={name: whole(shift, 0, _MAX_SHIFT) for name, shift in content["shifts"].items()},
         data=_folder_name(content["data"]),
         folders=whole(content["folders"]),

@@ -5,6 +5,7 @@ or mapped.
 """
 
 import ctypes
+import errno
 import os
 import signal
 import time
@@ -19,6 +20,7 @@ from ..libc import libc, linux_has
 
 SPARE_SECONDS = 5.0
 _PREFIX = "spare."
+_RWF_NOWAIT = 8
 # Only ext4 and tmpfs. Under an overlay or a network file system a lease does not see every map,
 # and where files share blocks, an overwrite can need space.
 _FILE_SYSTEMS = (0xEF53, 0x01021994)
@@ -27,7 +29,9 @@ _FILE_SYSTEMS = (0xEF53, 0x01021994)
 def can_reuse_files(folder: Path) -> bool:
     status = (ctypes.c_long * 32)()  # a struct statfs, which starts with the type
     return (
-        linux_has("statfs") and libc.statfs(os.fsencode(folder), status) == 0 and status[0] in _FILE_SYSTEMS
+        linux_has("statfs", "preadv2")
+        and libc.statfs(os.fsencode(folder), status) == 0
+        and status[0] in _FILE_SYSTEMS
     )
 
 
@@ -52,12 +56,11 @@ def is_open_elsewhere(descriptor: int) -> bool:
 
 def _is_cold(descriptor: int) -> bool:
     """A store to a page that has left the cache would have to read it first."""
-    try:
-        # A Python that was built against an old glibc, as conda's are, lacks the flag.
-        os.preadv(descriptor, [bytearray(1)], 0, getattr(os, "RWF_NOWAIT", 0))
-    except OSError as error:  # tmpfs refuses the flag
-        return isinstance(error, BlockingIOError)
-    return False
+    # A Python that was built against an old glibc, as conda's are, cannot pass this flag itself.
+    byte = ctypes.c_char()
+    vector = (ctypes.c_int64 * 2)(ctypes.addressof(byte), 1)
+    has_failed = libc.preadv2(descriptor, vector, 1, ctypes.c_int64(0), _RWF_NOWAIT) < 0
+    return has_failed and ctypes.get_errno() == errno.EAGAIN  # tmpfs refuses the flag with another error
 
 
 class Spares:
