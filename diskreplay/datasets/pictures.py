@@ -5,12 +5,14 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
 from diskreplay.errors import FormatError, require
 from diskreplay.storage.codecs import Jpeg
@@ -20,6 +22,7 @@ from .columns import BLOCK_BYTES, MAX_STEP_BYTES, Column, Pictures
 
 JPEG_START = b"\xff\xd8\xff"
 _MIN_SIDE = 16  # smaller matrices are hardly images
+_JOB_VALUES, _MOST_PER_JOB = 1 << 18, 16
 _cores = cache(usable_cores)
 
 
@@ -35,14 +38,20 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterato
             yield pending.popleft().result()
 
 
-def _blocks(pictures: Pictures, join: Callable[[list[Any]], np.ndarray], rows: int) -> Iterator[np.ndarray]:
-    rendered = in_parallel(pictures.render, pictures.items())
+def _blocks(
+    pictures: Pictures, join: Callable[[list[Any]], np.ndarray], rows: int, per_job: int = 1
+) -> Iterator[np.ndarray]:
+    jobs = batched(pictures.items(), per_job, strict=False)
+    rendered = chain.from_iterable(in_parallel(lambda job: list(map(pictures.render, job)), jobs))
     while part := list(islice(rendered, rows)):
         yield join(part)
 
 
 def picture_column(shape: tuple[int, ...], dtype: Any, pictures: Pictures) -> Column:
-    return Column(shape, np.dtype(dtype), partial(_blocks, pictures, np.stack), pictures=pictures)
+    # Handing a small image to a thread costs as much as decoding it. Their sources may be far larger.
+    per_job = min(max(_JOB_VALUES // math.prod(shape[1:]), 1), _MOST_PER_JOB)
+    blocks = partial(_blocks, pictures, np.stack, per_job=per_job)
+    return Column(shape, np.dtype(dtype), blocks, pictures=pictures)
 
 
 def rows_of(column: Column) -> Iterator[Any]:
@@ -53,6 +62,10 @@ def rows_of(column: Column) -> Iterator[Any]:
 
 def decode(data: Any, size: Sequence[int] | None = None) -> np.ndarray:
     """A JPEG, PNG or TIFF as (height, width, channels). It must be of `size`, if that is given."""
+    # Pillow takes longer to read a small JPEG's header than this to decode it, but forgives more.
+    with suppress(ValueError):
+        if size is not None and (header := simplejpeg.decode_jpeg_header(data))[:2] == tuple(size):
+            return simplejpeg.decode_jpeg(data, "GRAY" if header[2] == "Gray" else "RGB")
     image = require("PIL.Image", "lerobot").open(io.BytesIO(data), formats=["JPEG", "PNG", "TIFF"])
     if size is not None and (image.height, image.width) != tuple(size):
         raise FormatError(f"an image is {image.height} by {image.width}, not {size[0]} by {size[1]}")

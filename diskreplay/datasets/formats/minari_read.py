@@ -6,9 +6,10 @@ imports and runs the environment that the metadata names.
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -119,10 +120,10 @@ def _hdf5_columns(episode: Any, shapes: Shapes) -> dict[KeyPath, Column]:
 
 def _arrow_columns(folder: Path, storage: str, shapes: Shapes) -> dict[KeyPath, Column]:
     pyarrow = require("pyarrow", "minari")
-    paths = [path for path in folder.glob(f"*.{storage}") if not path.name.startswith((".", "_"))]
-    if len(paths) != 1:
-        raise FormatError(f"episode {folder.name} has {len(paths)} {storage} files, not one")
-    schema, count, batches = (_open_arrow if storage == "arrow" else _open_parquet)(paths[0])
+    names = [name for name in os.listdir(folder) if name.endswith(f".{storage}") and name[0] not in "._"]
+    if len(names) != 1:
+        raise FormatError(f"episode {folder.name} has {len(names)} {storage} files, not one")
+    schema, count, batches = (_open_arrow if storage == "arrow" else _open_parquet)(folder / names[0])
 
     def blocks(key: KeyPath, shape: tuple[int, ...], rows: int) -> Iterator[np.ndarray]:
         for batch in batches(key, rows):
@@ -148,15 +149,20 @@ def _arrow_columns(folder: Path, storage: str, shapes: Shapes) -> dict[KeyPath, 
             if math.prod(shape) != kind.list_size:
                 raise FormatError(f"{label(key)!r} has {kind.list_size} values a step, not the shape {shape}")
             kind = kind.value_type
-        dtype: np.dtype[Any] = TEXT if pyarrow.types.is_string(kind) else np.dtype(object)
-        if arrow.is_number(kind):
-            dtype = pyarrow.array([], kind).to_numpy(zero_copy_only=False).dtype
-        column = Column((count, *shape), dtype, partial(blocks, key, shape))
+        column = Column((count, *shape), _dtype_of(kind), partial(blocks, key, shape))
         if pyarrow.types.is_binary(kind) and len(shapes.get(key, ())) > 1:
             column = pictures.decoded(column, shapes[key])
         padded = key[0] not in ("observations", "infos")
         columns[key] = column.between(0, count - 1) if padded else column
     return columns
+
+
+@lru_cache  # it is asked for each column of each episode
+def _dtype_of(kind: Any) -> np.dtype[Any]:
+    pyarrow = require("pyarrow", "minari")
+    if arrow.is_number(kind):
+        return pyarrow.array([], kind).to_numpy(zero_copy_only=False).dtype
+    return TEXT if pyarrow.types.is_string(kind) else np.dtype(object)
 
 
 def _open_arrow(path: Path) -> tuple[Any, int, Callable[[KeyPath, int], Any]]:
