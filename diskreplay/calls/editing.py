@@ -30,7 +30,7 @@ class Editing(Properties):
             batches = self._handle.ready()
             batches.store.refresh()
             if ids.size:
-                batches.schema()
+                batches.reader()  # which refuses an empty buffer
                 batches.state.update_priorities(ids, values)
 
     def priorities(self, ids: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import numba
 from llvmlite.binding import ffi
 from numba import types
 from numba.core.ccallback import CFunc
-from numba.core.codegen import JITCodeLibrary
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -50,7 +50,7 @@ def _collection_paused() -> Iterator[None]:
 
 def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that Python calls, when it is first called."""
-    dispatcher: Any = numba.njit(**_OPTIONS)(_prepared(function))
+    dispatcher: Any = numba.njit(pipeline_class=_KernelCompiler, **_OPTIONS)(_prepared(function))
     dispatcher._cache = KernelCache(function, _BUILD)
     dispatcher.compile = _collection_paused()(dispatcher.compile)
     return dispatcher
@@ -79,7 +79,25 @@ def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     return next(iter(dict.values(dispatcher.overloads))).entry_point
 
 
-class _SubroutineLibrary(JITCodeLibrary):
+class _KernelLibrary(JITCodeLibrary):
+    """Code that is optimised once. Numba's two rounds before that serve to remove reference counting."""
+
+    def _optimize_functions(self, ll_module: Any) -> None:
+        ll_module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class _KernelCompiler(Compiler):
+    def compile_extra(self, func: Any) -> Any:
+        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), func.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(func)
+
+
+class _SubroutineLibrary(_KernelLibrary):
     """Code that is only ever linked into kernels, and so needs no machine code of its own."""
 
     def _finalize_final_module(self) -> None:
@@ -88,9 +106,6 @@ class _SubroutineLibrary(JITCodeLibrary):
 
 class _HelperLibrary(_SubroutineLibrary):
     """Code that is inlined, and so is optimised only as a part of its caller."""
-
-    def _optimize_functions(self, ll_module: Any) -> None:
-        ll_module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
@@ -147,6 +162,7 @@ def _check_numba() -> None:
         (dispatcher, ("_cache", "compile", "get_call_template", "overloads")),
         (CompileResult, ("_reduce", "_rebuild")),
         (JITCodeLibrary, ("_optimize_functions", "_optimize_final_module", "_finalize_final_module")),
+        (JITCPUCodegen, ("_module_pass_manager",)),
         (ffi.lib, ("_lock",)),
     ]
     problems = [f"lacks {name}" for owner, names in parts for name in names if not hasattr(owner, name)]

@@ -37,6 +37,7 @@ from .tree_kernels import as_tree, first_new_row, follow, mend_rows, prefetch_ma
 PRIORITIES = "priorities"
 as_tally = viewer(Tally)
 _ACCEPTED, _BAD_VALUE = -1, -2
+_NO_TREE = 0, (1.0, 0.0)
 
 
 @helper
@@ -192,9 +193,11 @@ class Priorities:
     def update(self, ids: np.ndarray, values: np.ndarray, tree: SumTree | None) -> None:
         """The tree is kept up to date if its masses are made from priorities."""
         masses = tree.source if tree else None
-        to_tree = (tree.address, *masses.powers) if tree and type(masses) is PriorityMasses else (0, 1.0, 0.0)
-        store, table = self._store.address, self.arrays.address
-        outcome = _update(store, table, *to_tree, self._tally_address, id(ids), id(values), ids.size)
+        summed, (alpha, epsilon) = (
+            (tree.address, masses.powers) if tree and type(masses) is PriorityMasses else _NO_TREE
+        )
+        store, table, tally = self._store.address, self.arrays.address, self._tally_address
+        outcome = _update(store, table, summed, alpha, epsilon, tally, id(ids), id(values), ids.size)
         if outcome == _BAD_VALUE:
             check_priorities(values)
         elif outcome != _ACCEPTED:

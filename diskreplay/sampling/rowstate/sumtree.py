@@ -112,12 +112,12 @@ class Sums:
 
     @property
     def total(self) -> float:
-        return float(self._top[0, 0])
+        return self._top.item(0, 0)
 
     @property
     def smallest(self) -> float:
         """The smallest positive mass if minima are kept, and else 0."""
-        return float(self._top[1, 0])
+        return self._top.item(1, 0)
 
     def masses(self, ids: np.ndarray) -> np.ndarray:
         masses = np.empty(ids.shape)
