@@ -238,10 +238,12 @@ class LabelWriter:
             return
         self.unsynced -= paths
         try:
-            with locks.FileLock(files.subfolder(self._data, LABELS) / "lock"):
+            lock = locks.FileLock(files.subfolder(self._data, LABELS) / "lock")
+            with lock:
                 for folder in (*{path.parent for path in paths}, self._data / LABELS):
                     files.sync_folder(folder)
-                for path in paths:
+            for path in paths:
+                with lock:  # for one file at a time, or a `label` would wait for thousands of syncs
                     _sync(path)
         except BaseException:
             self.unsynced |= paths
