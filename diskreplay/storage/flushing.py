@@ -38,7 +38,8 @@ class FlushingStore(Store):
     def __init__(self, root: Path, name: str | None, lock: threading.RLock, interval: float | None) -> None:
         self._lock, self._interval = lock, interval
         self._commit_lock = threading.RLock()  # whoever holds it never waits for `_lock`
-        self._plans: deque[thinning.Plan] = deque()
+        # Shards to thin, each with the serial of the state that makes the discards in it durable.
+        self._plans: deque[tuple[int, thinning.Plan]] = deque()
         self._wake = threading.Event()
         self._failure: Exception | None = None  # from the background, until a call has raised it
         # After an I/O error Linux may drop the unwritten pages, and a second sync would wrongly succeed.
@@ -126,7 +127,8 @@ class FlushingStore(Store):
                     self.writer.log.end_all_episodes()
                 state = self.writer.capture(last_rows, clean=closing, random=self.record.random)
                 released = self.writer.release()
-                plans = [] if refusal or closing else self._thinner.plan(state.counts)
+                if not (refusal or closing):  # noted at once, so that a close which overtakes this sees them
+                    self._plans += [(state.serial, plan) for plan in self._thinner.plan(state.counts)]
                 jobs = [] if refusal else self.follower.prepare_flush(sync_states, closing)
             batched_calls.unmap(released)  # this takes milliseconds
             with self._commit_lock, self._syncing():  # again, as another flush may have just failed
@@ -139,10 +141,13 @@ class FlushingStore(Store):
                     self.labels.sync()
                     for job in jobs:
                         job()
-            self._plans += plans  # only now are the discards that they rest on durable
             with suppress(IndexError):  # whoever flushes helps out, so a close leaves nothing undone
                 while not closing:
-                    self._thin(*self._plans.popleft())
+                    serial, plan = self._plans.popleft()
+                    if serial > self.writer.durable.serial:  # the flush that made it is still at work
+                        self._plans.appendleft((serial, plan))
+                        break
+                    self._thin(*plan)
             if refusal:
                 raise refusal
 
