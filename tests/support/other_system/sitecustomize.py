@@ -29,6 +29,7 @@ def take_linux_away():
     for module, names in LINUX_ONLY.items():
         for name in names.split():
             vars(module).pop(name, None)
+    os.process_cpu_count = os.cpu_count  # as where there is no affinity to ask for
     shutil._USE_CP_SENDFILE = False
     find = ctypes.CDLL.__getitem__
     abort = ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p).value
