@@ -64,7 +64,8 @@ def decode(data: Any, size: Sequence[int] | None = None) -> np.ndarray:
     """A JPEG, PNG or TIFF as (height, width, channels). It must be of `size`, if that is given."""
     # Pillow takes longer to read a small JPEG's header than this to decode it, but forgives more.
     with suppress(ValueError):
-        if size is not None and (header := simplejpeg.decode_jpeg_header(data))[:2] == tuple(size):
+        is_allowed = size is not None and 4 * math.prod(size) <= MAX_STEP_BYTES
+        if is_allowed and (header := simplejpeg.decode_jpeg_header(data))[:2] == tuple(size or ()):
             return simplejpeg.decode_jpeg(data, "GRAY" if header[2] == "Gray" else "RGB")
     image = require("PIL.Image", "lerobot").open(io.BytesIO(data), formats=["JPEG", "PNG", "TIFF"])
     if size is not None and (image.height, image.width) != tuple(size):
