@@ -34,13 +34,18 @@ def _enter(table: ctypes.Array[ctypes.c_int64], shard: int, mapping: Mapping) ->
 
 
 def map_shard(path: Path | bytes, spec: ArraySpec, access: Access, rows: int | None = None) -> Mapping:
-    """Map a shard that has room for at least `rows` rows, by default a whole shard's."""
+    """Map a shard that has room for at least `rows` rows, by default a whole shard's.
+
+    One that is to be written gets its index again, if a power cut has lost that.
+    """
     is_written = access is Access.WRITE
     descriptor, status = (
         files.open_to_overwrite(path) if is_written else files.open_regular(path, os.O_RDONLY)
     )
     try:
         room = spec.check_size(status, path, rows)
+        if is_written and room == 1 << spec.shift and not spec.has_index(descriptor):
+            spec.format(descriptor)
         return Mapping(path, room * spec.row_bytes, access, descriptor, status.st_ino)
     finally:
         os.close(descriptor)
@@ -85,8 +90,7 @@ class Column:
     def _wanted(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Each shard of these rows that is not mapped far enough, and how many of its rows are needed."""
         shards, shift = self.spec.shards(start, stop), self.spec.shift
-        if 3 * (span := min(len(shards), _MAX_MAPS) + len(self._shards)) > len(self._table):
-            self._make_table(span)  # once, and not at each doubling
+        self._fit_table(min(len(shards), _MAX_MAPS) + len(self._shards))  # once, and not at each doubling
         for shard in shards:
             rows = min(stop - (shard << shift), 1 << shift)
             if shard not in self._shards or self._room(shard) < rows:
@@ -211,13 +215,13 @@ class Column:
         if mapping.size >= HUGE_PAGE and (writable or not self.record.sparse_reads):
             # Huge pages make fresh rows and scattered reads cheaper. A small buffer stays small without them.
             mapping.advise(Advice.HUGE_PAGES, 0 if shard else HUGE_PAGE)
-        span = abs(shard - next(iter(self._shards), shard)) + 1
-        if 3 * span > len(self._table):
-            self._make_table(span)
+        self._fit_table(abs(shard - next(iter(self._shards), shard)) + 1)
         _enter(self._table, shard, mapping)
         self._shards[shard] = mapping
 
-    def _make_table(self, shards: int) -> None:
+    def _fit_table(self, shards: int) -> None:
+        if 3 * shards <= len(self._table):
+            return
         slots = 2 << shards.bit_length()
         table = (ctypes.c_int64 * (3 * slots))()
         for shard, mapping in self._shards.items():
@@ -244,14 +248,8 @@ class Column:
 
     def check_file(self, shard: int, stop: int) -> None:
         """Refuse a shard that is missing, or too short for the rows up to `stop`."""
-        with files.opened(name := self._name(shard)) as descriptor:
-            self.spec.check_size(descriptor, name, stop - (shard << self.spec.shift))
-
-    def restore_index(self, shard: int) -> None:
-        """Write a shard's index again if a power cut lost it."""
-        with files.opened(self._name(shard), os.O_RDWR) as descriptor:
-            if self._room(shard) == 1 << self.spec.shift and not self.spec.has_index(descriptor):
-                self.spec.format(descriptor)
+        name = self._name(shard)
+        self.spec.check_size(files.regular_status(name), name, stop - (shard << self.spec.shift))
 
     def has_shards_below(self, row: int) -> bool:
         return next(iter(self._shards), row) < row >> self.spec.shift
@@ -321,8 +319,8 @@ class AdoptingColumn(Column):
 
     def _allocate(self, shard: int, begin: int, end: int) -> int:
         row = shard << self.spec.shift
-        if shard not in self._shards and self.cover_present(row, row + 1, Access.WRITE) > row:
-            self.restore_index(shard)
+        if shard not in self._shards:
+            self.cover_present(row, row + 1, Access.WRITE)
         return super()._allocate(shard, begin, end)
 
 

@@ -90,6 +90,25 @@ def open_regular(path: Path | bytes, flags: int) -> tuple[int, os.stat_result]:
     return descriptor, status
 
 
+def regular_status(path: Path | bytes) -> os.stat_result:
+    """The status of a file that `open_regular` would accept, for less than it costs to open it."""
+    try:
+        status = os.lstat(path)
+    except OSError as error:
+        raise explained(error, as_path(path)) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise DamagedError(as_path(path), "it is not a regular file")
+    return status
+
+
+def names_in(folder: Path) -> list[str]:
+    """No names if the folder is not there, since a restore can delete it at any moment."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError, NotADirectoryError:
+        return []
+
+
 def ignores_case(path: Path) -> bool:
     """Whether this existing file also goes by its name in capitals, as is usual on Windows and macOS."""
     other = path.with_name(path.name.upper())
@@ -222,6 +241,8 @@ def open_to_overwrite(path: Path | bytes) -> tuple[int, os.stat_result]:
     On XFS, `cp` lets the copy share the original's blocks until either is written. A store through a map
     would then need a new block, and on a full disk be a SIGBUS.
     """
+    if not os.access(path, os.W_OK):  # a link to a read-only file can be written once it is a copy
+        unshare(as_path(path))
     descriptor, status = open_regular(path, os.O_RDWR)
     if status.st_nlink > 1:
         os.close(descriptor)

@@ -75,11 +75,8 @@ class ArraySpec:
 
     def shards_in(self, folder: Path) -> list[int]:
         """The shards that have a file."""
-        names = []
-        with suppress(FileNotFoundError, NotADirectoryError):  # a restore can delete it at any moment
-            names = os.listdir(folder)
         shard_name = re.compile(rf"c\.(0|[1-9][0-9]*)(\.0){{{len(self.shape)}}}")
-        return sorted(int(match[1]) for match in map(shard_name.fullmatch, names) if match)
+        return sorted(int(match[1]) for match in map(shard_name.fullmatch, files.names_in(folder)) if match)
 
     def format(self, descriptor: int) -> None:
         """Make an open file a shard, sparse where it has no rows yet."""
@@ -113,8 +110,6 @@ class ArraySpec:
     def check_size(self, file: int | os.stat_result, path: Path | bytes, rows: int | None = None) -> int:
         """Refuse a file that is too short for `rows` rows, by default a whole shard's. Returns its room."""
         size = (os.fstat(file) if isinstance(file, int) else file).st_size
-        if size == self.file_bytes:
-            return 1 << self.shift
         room = self._form_of(size)[0]
         if not room or room < min(1 << self.shift if rows is None else rows, 1 << self.shift):
             raise DamagedError(files.as_path(path), f"it has {size} bytes instead of {self.file_bytes}")

@@ -245,9 +245,6 @@ class Log:
         for name, column in self.columns.items():
             start, stop = extent(name, record)[1], extent(name, claimed)[1]
             reached = column.cover_present(start, max(start, stop), self._access_to(name, access))
-            if access is Access.WRITE:
-                for shard in column.spec.shards(start, reached):
-                    column.restore_index(shard)
             if name not in DERIVED:
                 stops[room_of(name)] = min(reached, stops.get(room_of(name), reached))
         if stops["discard_room"] < claimed.discards:  # rows after a lost discard would bring its episode back

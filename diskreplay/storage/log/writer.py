@@ -22,7 +22,7 @@ from diskreplay.storage.format.state import (
     write_state,
     writer_lock,
 )
-from diskreplay.system import batched_calls
+from diskreplay.system import batched_calls, files
 from diskreplay.system.linux import spares
 from diskreplay.system.linux.prefault import Prefaulter
 from diskreplay.system.mapping import Access, Mapping
@@ -36,7 +36,9 @@ ID_LEASE = 1 << 26
 
 
 def _leftovers_in(folder: Path) -> list[Path]:
-    return [*filter(is_shard, spares.spares_in(folder)), *folder.glob(f"{THIN_DRAFT}*")]
+    """Spare shards and drafts of thinned ones, also those that a kill or a Ctrl-C has orphaned."""
+    paths = (folder / name for name in files.names_in(folder) if name.startswith((spares.PREFIX, THIN_DRAFT)))
+    return [path for path in paths if path.name.startswith(THIN_DRAFT) or is_shard(path)]
 
 
 class LogWriter:

@@ -19,7 +19,7 @@ from .. import batched_calls, files
 from ..libc import libc, linux_has
 
 SPARE_SECONDS = 5.0
-_PREFIX = "spare."
+PREFIX = "spare."
 _RWF_NOWAIT = 8
 # Only ext4 and tmpfs. Under an overlay or a network file system a lease does not see every map,
 # and where files share blocks, an overwrite can need space.
@@ -33,11 +33,6 @@ def can_reuse_files(folder: Path) -> bool:
         and libc.statfs(os.fsencode(folder), status) == 0
         and status[0] in _FILE_SYSTEMS
     )
-
-
-def spares_in(folder: Path) -> list[Path]:
-    """Also those that a kill or a Ctrl-C has orphaned."""
-    return list(folder.glob(f"{_PREFIX}*"))
 
 
 def is_open_elsewhere(descriptor: int) -> bool:
@@ -97,7 +92,7 @@ class Spares:
 
 
 def set_aside(evicted: dict[Spares, list[Path]]) -> None:
-    names = {path: path.with_name(_PREFIX + path.name) for paths in evicted.values() for path in paths}
+    names = {path: path.with_name(PREFIX + path.name) for paths in evicted.values() for path in paths}
     if taken := [path for path, name in names.items() if os.path.lexists(name)]:
         batched_calls.delete(taken)
         evicted = {spares: [path for path in paths if path not in taken] for spares, paths in evicted.items()}
