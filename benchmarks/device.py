@@ -93,9 +93,7 @@ def race(work: Work, folder: Path, device: str, scale: float, seconds: float) ->
             "Training, from DeviceLoader": partial(train, loader.__next__),
         }
         rounds = [[seconds_per_call(call, seconds, wait) for call in calls.values()] for _ in range(6)]
-    medians = (
-        1e6 * statistics.median(times[1:]) for times in zip(*rounds, strict=True)
-    )  # the first warms up
+    medians = (1e6 * statistics.median(times) for times in zip(*rounds[1:], strict=True))  # one warms up
     return {"MB": size / 1e6} | dict(zip(calls, medians, strict=True))
 
 

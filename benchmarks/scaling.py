@@ -188,15 +188,16 @@ def measured(name: str, scale: float, measure: Callable[[Any], float], scratch: 
 def main(
     workload: Annotated[list[str] | None, typer.Option(help=f"Only these of {', '.join(WORKLOADS)}.")] = None,
     memory: Annotated[bool, typer.Option(help="Measure the memory instead of the time.")] = False,
+    size: Annotated[float, typer.Option(help="Multiplies both inputs.")] = 1.0,
     out: Out = OUT,
     scratch: Scratch = OUT,
 ) -> None:
     """The large inputs are 2 million steps, 500,000 texts, blobs of 12 MB and 4,096 environments."""
     measure, unit, rows = megabytes if memory else milliseconds, "MB" if memory else "ms", []
-    with scratch_folder(scratch, 3e9) as folder:
+    with scratch_folder(scratch, 3e9 * size) as folder:
         for name in choose(workload, list(WORKLOADS), "--workload"):
             measured(name, 0.002, milliseconds, folder)  # compiles
-            small, large = (measured(name, scale, measure, folder) for scale in (0.1, 1))
+            small, large = (measured(name, scale, measure, folder) for scale in (size / 10, size))
             rows += [
                 [name, title, number(small[title]), number(figure), f"{figure / small[title]:.1f}x"]
                 for title, figure in large.items()

@@ -8,12 +8,10 @@ from diskreplay.arguments import check_number, check_whole
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.sampling.batches.pipeline import Batches
 from diskreplay.sampling.episodes import Episodes
-from diskreplay.sampling.listing import table_of
+from diskreplay.sampling.listing import LENGTHS, by_their_starts, table_of
 from diskreplay.sampling.selection import SPANS, Selection
 
 from .drawing import MAX_SEED, Drawing
-
-_LENGTHS = np.dtype([("length", np.int64)])
 
 
 class Selecting(Drawing):
@@ -25,8 +23,10 @@ class Selecting(Drawing):
         Raises NotFoundError for an index that is out of range or a mask of another length.
         """
         with self._handle.access() as batches:
-            keys = self.episodes._keys(batches)
-            return self._view(batches, keys[np.isin(keys, self.episodes._chosen(batches, episodes))])
+            keys = np.unique(self.episodes._chosen(batches, episodes))
+            if self._selection:  # rows of a table can name any episode of the buffer
+                keys = keys[np.isin(keys, self._selection.keys)]
+            return self._view(batches, by_their_starts(batches.store, keys))
 
     def split(self, fraction: float, seed: int = 0) -> tuple[View, View]:
         """Two views: the rest, and `fraction` of the episodes, which `seed` picks at random.
@@ -79,7 +79,7 @@ class SelectedEpisodes(Episodes):
     def _list_keys(self, batches: Batches) -> np.ndarray:
         batches.scope(self._selection)  # which refuses keys from before a restore
         keys = self._selection.keys
-        return keys[table_of(batches.store, keys, _LENGTHS)["length"] > 0]
+        return keys[table_of(batches.store, keys, LENGTHS)["length"] > 0]
 
 
 class View(Selecting):

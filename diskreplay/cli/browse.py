@@ -82,6 +82,8 @@ def show(
     """Print an episode's steps, or one step in full."""
     import numpy as np
 
+    from diskreplay.calls.numbering import Numbering
+
     if step_id is not None and (episode, step) != (None, None):
         raise typer.BadParameter("--id names a step by itself: leave out --episode and --step")
     with dr.ReplayBuffer(path, mode="r") as buffer:
@@ -90,7 +92,7 @@ def show(
         if step_id is not None:
             return _show_step(buffer, np.array([step_id]), fields, json)
         index = -1 if episode is None else episode
-        ids = buffer.episodes.ids(index)
+        ids = Numbering(buffer, index)
         if step is None:
             return _show_episode(buffer, ids, buffer.episodes.labels(index), fields, limit, json)
         if not -len(ids) <= step < len(ids):
@@ -128,10 +130,8 @@ def _show_episode(
     json: bool,
 ) -> None:
     """Prints the start and the end of an episode that is longer than `limit`."""
-    steps = list(range(len(ids)))
-    head = (limit + 1) // 2
-    if hidden := max(0, len(steps) - limit) if limit else 0:
-        del steps[head : head + hidden]
+    head, hidden = (limit + 1) // 2, max(0, len(ids) - limit) if limit else 0
+    steps = [*range(head), *range(head + hidden, len(ids))] if hidden else list(range(len(ids)))
     if fields is None and not json:  # next_obs repeats the next row
         fields = [name for name in buffer.fields if name != "next_obs"]
     rows = zip(steps, _read_steps(buffer, ids[steps], fields), strict=True)

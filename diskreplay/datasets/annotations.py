@@ -1,7 +1,7 @@
 """A buffer's metadata and its episodes' labels, on their way through a copy or a dataset."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from diskreplay.buffer import ReplayBuffer
@@ -12,17 +12,13 @@ Labels = dict[int, dict[str, Any]]  # by the episode's index
 
 
 def labels_of(buffer: Drawing) -> Labels:
-    by_id = buffer.episodes.labelled()
-    ids = buffer.episodes.table()["id"].tolist() if by_id else []
-    return {index: by_id[each] for index, each in enumerate(ids) if each in by_id}
+    return {index: labels for part in buffer.episodes._labelled() for index, _, labels in part}
 
 
-def give_labels(buffer: ReplayBuffer, labels: Labels, kept: Iterable[int], start: int = 0) -> None:
-    """Label the episodes from `start` on, which are copies of those with the indices `kept`."""
+def give_labels(buffer: ReplayBuffer, labels: Labels) -> None:
     alike: dict[str, list[int]] = {}  # a call costs as much for many episodes as for one
-    for index, original in enumerate(kept, start):
-        if labels.get(original):
-            alike.setdefault(json.dumps(labels[original]), []).append(index)
+    for index, each in labels.items():
+        alike.setdefault(json.dumps(each), []).append(index)
     for text, indices in alike.items():
         buffer.episodes.label(indices, **json.loads(text))
 

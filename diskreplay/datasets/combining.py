@@ -1,6 +1,6 @@
 """`merge` and `filter_episodes`: new buffers made of other buffers' episodes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from diskreplay.destination import StrPath
 from diskreplay.errors import InvalidInputError, NotEnoughDataError
 from diskreplay.nested import KeyPath, flatten, label, unflatten
 from diskreplay.progress import Progress, silent
+from diskreplay.sampling.walking import Walk
 from diskreplay.storage.codecs import Choice, as_codec, codec_for
 from diskreplay.storage.schema import Field
 
-from .annotations import give_labels, labels_of
+from .annotations import give_labels
 from .transfer import BufferLike, Transfer, new_buffer, path_of, write_from
 
 
@@ -54,7 +55,7 @@ def merge(
             raise NotEnoughDataError("there are no steps to merge")
         for other in filled[1:]:
             _check_same_fields(filled[0], other)
-        parts = [(buffer, np.arange(len(buffer.episodes))) for _, buffer in filled]
+        parts = [(buffer, None) for _, buffer in filled]
         return _copy(parts, draft, Path(destination), compress, progress or silent)
 
     return write_from(paths, destination, write, overwrite=overwrite)
@@ -109,12 +110,13 @@ def _check_same_fields(first: tuple[Path, dr.ReplayBuffer], other: tuple[Path, d
 
 
 def _copy(
-    parts: list[tuple[dr.ReplayBuffer, np.ndarray]],
+    parts: Sequence[tuple[dr.ReplayBuffer, np.ndarray | None]],
     draft: Path,
     destination: Path,
     compress: Choice,
     progress: Progress,
 ) -> Transfer:
+    """With each buffer come the ascending indices of the episodes to copy, or None for all."""
     buffers, notes = [buffer for buffer, _ in parts], list[str]()
     frame_stack = buffers[0].frame_stack
     if any(buffer.frame_stack != frame_stack for buffer in buffers):
@@ -123,7 +125,7 @@ def _copy(
     fields, encoded = _fields_of_copy(buffers, compress, notes)
     # Steps without a priority get the largest, as new steps do.
     default = max((buffer.max_priority for buffer in buffers if buffer.has_priorities), default=None)
-    total = sum(int(buffer.episodes.table()["length"][chosen].sum()) for buffer, chosen in parts)
+    total = sum(len(buffer) if chosen is None else _count_steps(buffer, chosen) for buffer, chosen in parts)
     with new_buffer(draft, fields, frame_stack, compress, _common_metadata(buffers, notes)) as copy:
         for buffer, chosen in parts:
             stored, has_priorities, first = buffer.fields, buffer.has_priorities, len(copy.episodes)
@@ -134,8 +136,25 @@ def _copy(
                 priority = buffer.priorities(batch["id"]) if has_priorities else default
                 copy.extend(**values, episode_end=batch["episode_end"], priority=priority)
                 progress(len(copy), total)
-            give_labels(copy, labels_of(buffer), chosen.tolist(), first)
+            for part in buffer.episodes._labelled():
+                indices = np.array([index for index, _, _ in part], np.int64)
+                places = indices if chosen is None else _places_in(chosen, indices)
+                pairs = zip(places.tolist(), part, strict=True)
+                give_labels(copy, {first + place: labels for place, (*_, labels) in pairs if place >= 0})
         return Transfer(destination, "diskreplay", len(copy), len(copy.episodes), notes)
+
+
+def _places_in(chosen: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Where each index is among the chosen ones, or -1."""
+    places = np.searchsorted(chosen, indices)
+    return np.where(chosen.take(places, mode="clip") == indices, places, -1)
+
+
+def _count_steps(buffer: dr.ReplayBuffer, chosen: np.ndarray) -> int:
+    lengths = (
+        group.table["length"][_places_in(chosen, group.indices) >= 0] for group in Walk(buffer.episodes)
+    )
+    return int(sum(each.sum() for each in lengths))
 
 
 def _fields_of_copy(

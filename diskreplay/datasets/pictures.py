@@ -2,9 +2,8 @@
 
 import io
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -27,15 +26,9 @@ _cores = cache(usable_cores)
 
 
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """As `map`, on every core. Unlike `Executor.map`, it takes only a few items ahead."""
+    """As `map`, on every core. It takes only a few items ahead."""
     with ThreadPoolExecutor(_cores()) as pool:
-        pending: deque[Future[Any]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * _cores():
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from pool.map(function, items, buffersize=2 * _cores())
 
 
 def _blocks(
@@ -63,10 +56,10 @@ def rows_of(column: Column) -> Iterator[Any]:
 def decode(data: Any, size: Sequence[int] | None = None) -> np.ndarray:
     """A JPEG, PNG or TIFF as (height, width, channels). It must be of `size`, if that is given."""
     # Pillow takes longer to read a small JPEG's header than this to decode it, but forgives more.
-    with suppress(ValueError):
-        is_allowed = size is not None and 4 * math.prod(size) <= MAX_STEP_BYTES
-        if is_allowed and (header := simplejpeg.decode_jpeg_header(data))[:2] == tuple(size or ()):
-            return simplejpeg.decode_jpeg(data, "GRAY" if header[2] == "Gray" else "RGB")
+    if size is not None and 4 * math.prod(size) <= MAX_STEP_BYTES:
+        with suppress(ValueError):
+            if (header := simplejpeg.decode_jpeg_header(data))[:2] == tuple(size):
+                return simplejpeg.decode_jpeg(data, "GRAY" if header[2] == "Gray" else "RGB")
     image = require("PIL.Image", "lerobot").open(io.BytesIO(data), formats=["JPEG", "PNG", "TIFF"])
     if size is not None and (image.height, image.width) != tuple(size):
         raise FormatError(f"an image is {image.height} by {image.width}, not {size[0]} by {size[1]}")

@@ -13,6 +13,8 @@ from .damaged_shards import read_remains, shard_ranges
 from .findings import REMOVE, Findings, Remedy, replacing
 from .log_survey import LogSurvey
 
+_PIECE_BYTES = 2 << 20
+
 
 def blank_note(kind: Kind) -> bytes:
     """A progress note that vouches for nothing, so that the next open takes the cells as it finds them."""
@@ -70,11 +72,16 @@ class StateSurvey:
                     needed = -(-head >> shift) - (shard << spec.shift)
                     findings.check_shard(path, spec, needed, closed=bool(self.note and self.note["clean"]))
             if shard in vouched | present:
-                _, wrong, missing = self.read(survey, start, stop)
-                if tests_cells and wrong.any():
-                    findings.add(path, f"{self.kind.fault}, first at row {(start + wrong.argmax()) << shift}")
+                lost = 0
+                for first in range(start, stop, piece := max(_PIECE_BYTES // spec.row_bytes, 1)):
+                    _, wrong, missing = self.read(survey, first, min(first + piece, stop))
+                    if tests_cells and wrong.any():
+                        findings.add(
+                            path, f"{self.kind.fault}, first at row {(first + wrong.argmax()) << shift}"
+                        )
+                    lost += int(wrong.sum()) + missing
                 if path in findings.reasons:
-                    findings.remedies[path] = self._remedy(survey, start, stop, int(wrong.sum()) + missing)
+                    findings.remedies[path] = self._remedy(survey, start, stop, lost)
                     if not self.kind.restarts:
                         findings.renew_metadata(folder, spec, record.head)
 

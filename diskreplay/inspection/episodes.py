@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -90,8 +91,8 @@ class EpisodeReader:
         success: str | None = None,
     ) -> None:
         self._fields, self.walk = buffer.fields, Walk(buffer.episodes)
-        self._labelled = buffer.episodes.labelled() if described else {}
-        self.label_names = {name for labels in self._labelled.values() for name in labels}
+        labelled = chain.from_iterable(buffer.episodes._labelled() if described else ())
+        self.label_names = {name for _, _, labels in labelled for name in labels}
         self._measures = {str(measure): measure for measure in measures}
         if has_returns(buffer):
             self._measures["return"] = return_measure(buffer)
@@ -111,7 +112,7 @@ class EpisodeReader:
         columns |= {name: measure.dtype for name, measure in self._measures.items()}
         columns |= {"task": object} if "task" in self.label_names else {}
         columns |= {"success": np.float64} if rules else {}
-        columns |= {"labels": object} if self._labelled else {}
+        columns |= {"labels": object} if self.label_names else {}
         self.dtype = np.dtype([*COLUMNS.descr, *columns.items()])
 
     def tables(
@@ -148,16 +149,16 @@ class EpisodeReader:
             results["success"] = np.where(values == values, self._success.holds(values), np.nan)  # not NaN
         for name in {"return", "success", *results}.intersection(self.dtype.names or ()):
             table[name] = results.get(name, np.nan)
-        if self._labelled:
-            self._add_labels(table)
+        if self.label_names:
+            self._add_labels(table, group.labels())
         return table if lengths.all() else table[lengths > 0]
 
-    def _add_labels(self, table: np.ndarray) -> None:
-        table["labels"] = all_labels = [self._labelled.get(episode, {}) for episode in table["id"].tolist()]
+    def _add_labels(self, table: np.ndarray, all_labels: list[dict[str, Any]]) -> None:
+        table["labels"] = all_labels
         for row, labels in enumerate(all_labels):
             if not labels:
                 continue
-            if labels.get("task") is not None:
+            if labels.get("task") is not None and "task" in self.label_names:
                 table["task"][row] = str(labels["task"])
             if (success := labelled_success(labels)) is not None and self.success_labels:
                 table["success"][row] = success

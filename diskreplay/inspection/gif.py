@@ -6,6 +6,7 @@ import numpy as np
 
 from diskreplay.arguments import check_whole
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.calls.numbering import Numbering
 from diskreplay.destination import StrPath, staged
 from diskreplay.errors import InvalidInputError, NotEnoughDataError, require
 from diskreplay.progress import Progress
@@ -47,7 +48,7 @@ def render_episode(
         raise NotEnoughDataError(f"{buffer.path} is empty")
     image = choose_image(buffer, field, axes)
     with staged(destination, overwrite=overwrite, sources=[buffer.path]) as draft:
-        ids = buffer.episodes.ids(episode)
+        ids = Numbering(buffer, episode)
         frames = read_frames(buffer, image, ids, max_frames)
         height, width = frames.shape[1:3]
         scale = max(1, COMFORTABLE_SIDE // max(height, width)) if scale is None else scale

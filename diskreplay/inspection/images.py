@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.calls.numbering import Numbering
 from diskreplay.errors import InvalidInputError
 from diskreplay.nested import KeyPath, flatten, label, select_leaves
 from diskreplay.statistics.fields import picture_start
@@ -59,12 +60,12 @@ def choose_image(buffer: ReplayBuffer, name: str | None, axes: str | None) -> Im
     return ImageField(path, axes)
 
 
-def read_frames(buffer: ReplayBuffer, image: ImageField, ids: np.ndarray, limit: int) -> np.ndarray:
+def read_frames(buffer: ReplayBuffer, image: ImageField, ids: Numbering, limit: int) -> np.ndarray:
     """Up to `limit` evenly spaced frames of the steps `ids`, as (n, height, width, 1 or 3) bytes.
 
     An observation's frames end with the one that the last step led to, where that is known.
     """
-    last_step = buffer.get(ids[-1:], fields=buffer.fields.keys() & {"next_obs", "has_next"})
+    last_step = buffer.get(ids[[-1]], fields=buffer.fields.keys() & {"next_obs", "has_next"})
     final = flatten(last_step).get(("next_obs", *image.path[1:]))
     has_final = image.path[0] == "obs" and final is not None and bool(np.all(last_step.get("has_next", True)))
     places = evenly_spaced(len(ids) + has_final, limit)

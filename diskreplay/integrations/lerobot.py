@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from diskreplay.arguments import check_flag
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.calls.numbering import Numbering
 from diskreplay.calls.view import View
-from diskreplay.datasets.annotations import labels_of
 from diskreplay.datasets.formats.lerobot import features as lerobot
 from diskreplay.datasets.formats.lerobot.features import INDEX_FEATURES, TASK, Feature
-from diskreplay.errors import InvalidInputError, NotEnoughDataError, NotFoundError, require
-from diskreplay.nested import Batch, flatten, label
+from diskreplay.errors import InvalidInputError, NotEnoughDataError, require
+from diskreplay.nested import Batch, flatten, label, map_leaves
 
 if TYPE_CHECKING:
     import torch
@@ -96,7 +97,7 @@ class BufferDataset(torch.utils.data.Dataset[Batch]):
         self.buffer, self.fps = buffer, lerobot.frame_rate(fps, buffer.metadata)
         self._default_task, self._return_uint8 = task, check_flag("return_uint8", return_uint8)
         fields = flatten(buffer.fields)
-        added = lerobot.added_flags(buffer.metadata, buffer.episodes.table())
+        added = lerobot.added_flags(buffer)
         examples = {
             path: np.empty((0, *(size or 0 for size in each.shape)), each.dtype)
             for path, each in fields.items()
@@ -119,7 +120,7 @@ class BufferDataset(torch.utils.data.Dataset[Batch]):
         }
         self.meta = Metadata(buffer, self._features, self.fps, stats == "stored")
         self.features = self.meta.features
-        self._number_steps()
+        self._number(Numbering(buffer))
 
     def _in_steps(self, name: str, seconds: Sequence[float]) -> list[int]:
         exact = np.asarray(seconds, float) * self.fps
@@ -129,25 +130,21 @@ class BufferDataset(torch.utils.data.Dataset[Batch]):
             )
         return np.rint(exact).astype(int).tolist()
 
-    def _number_steps(self) -> None:
+    def _number(self, steps: Numbering) -> None:
         """Give each live step its index, and each task its number."""
-        ids, tasks = [], dict[str, None]()
-        for piece in self.buffer.scan(fields=["task"] * self._has_tasks, order="episode"):
-            ids.append(piece["id"])
-            tasks |= dict.fromkeys(piece["task"].tolist() if self._has_tasks else ())
-        self._ids = np.concatenate(ids)
-        self._by_id = np.argsort(self._ids, kind="stable")
-        lengths = self.buffer.episodes.table()["length"]
-        self._starts = np.cumsum(lengths, dtype=np.int64) - lengths
-        labels = {} if self._has_tasks else labels_of(self.buffer)
-        episodes = range(len(self._starts))
-        self._episode_tasks = [
-            lerobot.episode_task(labels, episode, self._default_task) for episode in episodes
-        ]
+        self._steps, tasks = steps, dict[str | None, None]()
+        if self._has_tasks:
+            for piece in self.buffer.scan(fields=["task"], order="episode"):
+                tasks |= dict.fromkeys(piece["task"].tolist())
+        else:
+            self._episode_tasks: list[str | None] = [self._default_task] * len(steps.starts)
+            for index, _, labels in chain.from_iterable(self.buffer.episodes._labelled()):
+                if index < len(steps.starts):  # a writer may have added more since
+                    self._episode_tasks[index] = lerobot.episode_task(labels, self._default_task)
         self._task_numbers = {task: i for i, task in enumerate(tasks or dict.fromkeys(self._episode_tasks))}
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._steps)
 
     def __getitem__(self, index: int) -> Batch:
         return self.__getitems__([index])[0]
@@ -159,30 +156,33 @@ class BufferDataset(torch.utils.data.Dataset[Batch]):
 
     def get(self, indices: Any) -> Batch:
         """One batch of the steps with these indices. Raises NotFoundError for one that is out of range."""
-        try:
-            ids = self._ids[np.asarray(indices).reshape(-1)]
-        except IndexError as error:
-            raise NotFoundError(f"indices: {error}") from None
-        return self._translated(self.buffer.get(ids, **self._reading))
+        episode, frame = self._steps.locate(indices)
+        return self._translated(
+            self.buffer.get(self._steps.ids(episode, frame), **self._reading), episode, frame
+        )
 
     def epoch(self, batch_size: int, **options: Any) -> Iterator[Batch]:
         """Batches of every step once, shuffled. `seed`, `start`, `part` and `skip_last` are the buffer's."""
         batches = self.buffer.epoch(batch_size, **self._reading, **options)
-        if len(self.buffer) != len(self) or not np.isin(self.buffer.ids([0, -1]), self._ids).all():
-            self._number_steps()
-        return map(self._translated, batches)
+        if (steps := Numbering(self.buffer)) != self._steps:
+            self._number(steps)
+        return filter(None, map(self._located, batches))
 
-    def _translated(self, drawn: Batch) -> Batch:
+    def _located(self, drawn: Batch) -> Batch | None:
+        """A step that a writer has evicted since the draw has no index any more, and is passed over."""
+        is_live, episode, frame = self._steps.locate_ids(drawn["id"])
+        if not is_live.all():
+            drawn = map_leaves(lambda values: values[is_live], drawn)
+        return self._translated(drawn, episode, frame) if len(episode) else None
+
+    def _translated(self, drawn: Batch, episode: np.ndarray, frame: np.ndarray) -> Batch:
         leaves, batch = flatten(drawn), {}
-        index = self._by_id[np.searchsorted(self._ids, drawn["id"], sorter=self._by_id)]
-        episode = np.searchsorted(self._starts, index, side="right") - 1
         tasks = drawn["task"].tolist() if self._has_tasks else [self._episode_tasks[each] for each in episode]
         if not INDEX_FEATURES.keys() <= self._features.keys():
-            frame = index - self._starts[episode]
             numbers = np.array(
                 [self._task_numbers.setdefault(task, len(self._task_numbers)) for task in tasks]
             )
-            columns = (frame / self.fps, frame, episode, index, numbers)
+            columns = (frame / self.fps, frame, episode, self._steps.starts[episode] + frame, numbers)
             batch = {name: _numbers(values) for name, values in zip(INDEX_FEATURES, columns, strict=True)}
         for name, feature in self._features.items():
             values = leaves[feature.path]

@@ -19,7 +19,7 @@ from diskreplay.system import files
 
 from .batches.contents import as_names, select
 from .batches.pipeline import Batches
-from .listing import SUMMARY_ROWS, keys_of, live_keys, steps_in_pieces, steps_of, table_of
+from .listing import SUMMARY_ROWS, Places, are_last, keys_of, live_keys, steps_in_pieces, steps_of, table_of
 from .rowstate.updates import is_unsized
 from .selection import Selection
 
@@ -29,8 +29,7 @@ Access = Callable[[], AbstractContextManager[Batches]]
 _SCAN_BYTES = 16 << 20
 _NO_IDS = np.empty(0, np.int64)
 _NEAR_END = 64  # an index so close to the end is found without listing every episode
-_IDS = np.dtype([("id", np.int64), ("ended", bool)])
-_SPANS = np.dtype([("first_id", np.int64), ("last_id", np.int64)])
+_IDS = np.dtype([("id", np.int64), ("ended", bool), ("length", np.int32)])
 
 
 def _keys_of_live(batches: Batches, ids: Any) -> np.ndarray:
@@ -117,7 +116,7 @@ class Episodes(Sequence[Batch]):
         return _choose(self._keys(batches), episodes)
 
     def _ids(self, batches: Batches, index: int) -> np.ndarray:
-        return steps_of(batches.store, table_of(batches.store, np.array([self._key(batches, index)])))
+        return steps_of(batches.store, np.array([self._key(batches, index)]))
 
     def ids(self, index: int) -> np.ndarray:
         """The ids of an episode's live steps, in order."""
@@ -180,17 +179,25 @@ class Episodes(Sequence[Batch]):
 
     def labelled(self) -> dict[int, dict[str, Any]]:
         """The labels of every episode that has any, by its `id` in `table()` and in the episodes' order."""
+        with self._access():
+            return {episode: labels for part in self._labelled() for _, episode, labels in part}
+
+    def _labelled(self) -> Iterator[list[tuple[int, int, dict[str, Any]]]]:
+        """The index, the id and the labels of each that has any, a few thousand at a time."""
+        with self._access() as batches:
+            store = batches.store
+            keys = self._keys(batches) if label_files.exist(store.root / store.manifest.data) else _NO_IDS
+        for start in range(0, len(keys), SUMMARY_ROWS):
+            if found := self._labels_around(part := keys[start : start + SUMMARY_ROWS]):
+                with self._access() as batches:
+                    table = table_of(batches.store, part, _IDS)
+                live = np.flatnonzero(table["length"])
+                pairs = zip((start + live).tolist(), table["id"][live].tolist(), strict=True)
+                yield [(index, episode, found[episode]) for index, episode in pairs if episode in found]
+
+    def _labels_around(self, keys: np.ndarray) -> dict[int, dict[str, Any]]:
         with self._access() as batches, files.storage_errors(batches.store.root):
-            store, found = batches.store, {}
-            for log in store.logs:
-                for path in label_files.label_files(log.folder.parent, log.index).values():
-                    found.update(label_files.read_file(path))
-            keys = self._keys(batches) if found else _NO_IDS
-            labelled: dict[int, dict[str, Any]] = {}
-            for start in range(0, len(keys), SUMMARY_ROWS):  # a list of every id could take gigabytes
-                ids = table_of(batches.store, keys[start : start + SUMMARY_ROWS], _IDS)["id"].tolist()
-                labelled |= {episode: found[episode] for episode in ids if episode in found}
-            return labelled
+            return label_files.read_around(batches.store.root / batches.store.manifest.data, keys)
 
     def drop(self, episodes: Any) -> None:
         """Remove finished episodes. It is durable at once, so drop many in one call.
@@ -220,7 +227,7 @@ class Scan(Iterator[Batch]):
     Each piece also has id, env, step, episode (its index when the scan began) and episode_end (the
     episode's last stored step). If asked for in `fields`, it has the priority too.
 
-    `group` is the keys and the table of some episodes, which then stand for all of them.
+    `group` is the keys of some episodes, which then stand for all, and the logs' heads when it began.
     """
 
     def __init__(
@@ -243,9 +250,8 @@ class Scan(Iterator[Batch]):
         self._fields = names and tuple(name for name in names if name != "priority")
         with self._access() as batches:
             self._data = batches.store.manifest.data
-            self._keys = episodes._keys(batches) if group is None else group[0]
-            self._key_order = np.argsort(self._keys, kind="stable")
-            self._spans = table_of(batches.store, self._keys, _SPANS) if group is None else group[1]
+            keys, self._heads = group or (episodes._keys(batches), batches.store.heads())
+            self._places = Places(keys)
             schema = batches.store.manifest.schema and batches.schema()
             read = {path: schema.fields[path] for path in select(schema, self._fields)} if schema else {}
             # Only their rows tell how large texts and varying arrays are, so those are looked at first.
@@ -259,14 +265,12 @@ class Scan(Iterator[Batch]):
                 view = episodes._selection
                 self._pieces = batches.scope(view).live.in_pieces(size, lambda: opened[0].scope(view).live)
             else:
-                table = self._spans if chosen is None else _choose(self._spans, chosen)
-                self._pieces = steps_in_pieces(lambda: opened[0].store, table, size)
+                keys = keys if chosen is None else _choose(keys, chosen)
+                self._pieces = steps_in_pieces(lambda: opened[0].store, keys, self._heads, size)
 
     def __next__(self) -> Batch:
-        piece, episode, step = self.read()
-        # A stored field named step or episode keeps its values.
-        ends = self._spans["last_id"][episode] == piece["id"]
-        return {"step": step, "episode": episode, "episode_end": ends} | piece
+        piece, positions = self.read()
+        return positions | piece  # a stored field named step or episode keeps its values
 
     def _next_ids(self, batches: Batches) -> np.ndarray | None:
         rest = self._rest[batches.live.drawable(self._rest)] if len(self._rest) else _NO_IDS
@@ -277,8 +281,8 @@ class Scan(Iterator[Batch]):
         self._rest = ids[count:]
         return ids[:count]
 
-    def read(self) -> tuple[Batch, np.ndarray, np.ndarray]:
-        """The next piece, and apart from it each row's episode and step. Raises StopIteration at the end."""
+    def read(self) -> tuple[Batch, Batch]:
+        """The next piece, and apart from it step, episode and episode_end. It can raise StopIteration."""
         with self._access() as batches:
             if batches.store.manifest.data != self._data:
                 raise NotFoundError(f"{batches.store.root} was restored to a checkpoint during the scan")
@@ -289,10 +293,10 @@ class Scan(Iterator[Batch]):
             piece = batches.get_listed(ids, self._fields, ("env", " step", " episode"), encoded=self._encoded)
             if self._with_priority:
                 piece["priority"] = batches.state.read_priorities(ids)
-        keys = piece.pop(" episode")
-        starts = np.flatnonzero(
-            np.diff(keys, prepend=keys[:1] - 1) != 0
-        )  # neighbours mostly share an episode
-        places = np.searchsorted(self._keys, keys[starts], sorter=self._key_order)
-        episodes = self._key_order[np.minimum(places, len(self._keys) - 1)]
-        return piece, episodes.repeat(np.diff(starts, append=len(keys))), piece.pop(" step")
+            # Neighbours mostly share an episode, so only the last of each such run is looked up.
+            keys, ends = piece.pop(" episode"), np.ones(len(ids), bool)
+            ends[:-1] = keys[:-1] != keys[1:]
+            lasts = np.flatnonzero(ends)
+            ends[lasts] = are_last(batches.store, ids[lasts], self._heads)
+        episodes = self._places.of(keys[lasts]).repeat(np.diff(lasts, prepend=-1))
+        return piece, {"step": piece.pop(" step"), "episode": episodes, "episode_end": ends}

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.jit.compiling import kernel
-from diskreplay.jit.operations import data_of, doubles, viewer, words
+from diskreplay.jit.operations import data_of, doubles, octets, viewer, words
 from diskreplay.storage.format.records import (
     ENDED,
     ENV_SHIFT,
+    LAST_SHIFT,
     SERIAL_BITS,
     SERIAL_MASK,
     TERMINATED,
@@ -30,12 +31,13 @@ from diskreplay.storage.log.lookup import (
     link_of,
     live_row,
     log_of,
+    row_of,
     successor,
 )
 from diskreplay.storage.store import Store
 from diskreplay.structs import Address, Record, record
 
-SUMMARY_ROWS = 1 << 16
+SUMMARY_ROWS = 1 << 13
 TABLE = np.dtype(
     [
         *((name, np.int32) for name in ("writer", "env", "length", "first_step")),
@@ -46,6 +48,7 @@ TABLE = np.dtype(
     ]
 )
 _STARTS = np.dtype([("started", np.float64)])
+LENGTHS = np.dtype([("length", np.int32)])
 
 
 @record
@@ -118,26 +121,41 @@ def _summarize(store: Address, keys: int, count: int, summaries: int) -> None:
 
 
 @kernel
-def _list_steps(store: Address, spans: int, span_count: int, ids: int, room: int) -> int:
-    """List the live steps of (next id, last id) spans, advancing them. A finished one's last id is -1."""
-    count = 0
-    for index in range(span_count):
-        span = words(data_of(spans) + 16 * index)
-        log = log_of(as_store(store), span[1])
-        row, last = live_row(log, span[0]), live_row(log, span[1])
+def _list_steps(
+    store: Address, keys: int, key_count: int, heads: int, cursor: int, ids: int, room: int
+) -> int:
+    """List these episodes' live steps below `heads`. The cursor is a key's place, and the id to go on at."""
+    count, reached = 0, words(data_of(cursor))
+    for index in range(reached[0], key_count):
+        key = words(data_of(keys))[index]
+        log = log_of(as_store(store), key)
+        last = last_live_row(log, key & SERIAL_MASK)
+        row = live_row(log, reached[1]) if index == reached[0] else -1
         if last >= 0 and row < 0:
             row = first_live_row(log, last)
         # Where the steps lie in adjacent rows, as one environment's do, no link has to be followed.
         is_unbroken = 0 <= row <= last and link_of(log, last).step - link_of(log, row).step == last - row
-        while 0 <= row <= last:
+        stop = min(last + 1, words(data_of(heads))[log.index])
+        while 0 <= row < stop:
             if count == room:
-                span[0] = id_of(log, row)
+                reached[0], reached[1] = index, id_of(log, row)
                 return count
             words(data_of(ids))[count] = id_of(log, row)
             count += 1
             row = row + 1 if is_unbroken else successor(log, row, 0)
-        span[1] = -1
+    reached[0] = key_count
     return count
+
+
+@kernel
+def _mark_last(store: Address, ids: int, count: int, heads: int, marks: int) -> None:
+    for index in range(count):
+        log = log_of(as_store(store), words(data_of(ids))[index])
+        row, head = row_of(log, words(data_of(ids))[index]), words(data_of(heads))[log.index]
+        last = episode_state(log, row) >> LAST_SHIFT if row >= 0 else row
+        octets(data_of(marks))[index] = last == row or (
+            last >= head and not 0 <= successor(log, row, 0) < head
+        )
 
 
 def live_keys(store: Store, most: int = 1 << 62) -> np.ndarray:
@@ -146,11 +164,28 @@ def live_keys(store: Store, most: int = 1 << 62) -> np.ndarray:
     for log in store.logs:
         keys = np.empty(min(log.record.episodes - log.record.episode_floor, most), np.int64)
         parts.append(keys[_list_episodes(log.address, id(keys), len(keys)) :])
-    if len(parts) == 1:
-        return parts[0]
-    keys = np.concatenate(parts)
+    keys = parts[0] if len(parts) == 1 else np.concatenate(parts)
     del parts  # sorting millions of episodes needs the memory
+    return by_their_starts(store, keys)
+
+
+def by_their_starts(store: Store, keys: np.ndarray) -> np.ndarray:
+    """Ascending keys in the order in which their episodes began."""
+    if len(store.logs) == 1:
+        return keys
     return keys[np.argsort(table_of(store, keys, _STARTS)["started"], kind="stable")]
+
+
+class Places:
+    """Finds keys in a list of distinct ones."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self.keys, self._order = keys, None if (keys[:-1] < keys[1:]).all() else np.argsort(keys)
+
+    def of(self, keys: np.ndarray) -> np.ndarray:
+        """One that is not in the list gets another's place."""
+        places = np.minimum(np.searchsorted(self.keys, keys, sorter=self._order), len(self.keys) - 1)
+        return places if self._order is None else self._order[places]
 
 
 def keys_of(store: Store, ids: Any) -> np.ndarray:
@@ -173,19 +208,26 @@ def table_of(store: Store, keys: np.ndarray, columns: np.dtype[Any] = TABLE) -> 
     return table
 
 
-def steps_in_pieces(current: Callable[[], Store], table: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    """The ids of these episodes' live steps. The store may be opened anew between two pieces."""
-    spans = np.stack([table["first_id"], table["last_id"]], axis=1)
-    while len(spans):
+def steps_in_pieces(
+    current: Callable[[], Store], keys: np.ndarray, heads: np.ndarray, size: int
+) -> Iterator[np.ndarray]:
+    """The ids of these episodes' live steps below `heads`. The store may be opened anew between pieces."""
+    cursor = np.array([0, -1], np.int64)
+    while cursor[0] < len(keys):
         ids = np.empty(size, np.int64)
-        count = _list_steps(current().address, id(spans), len(spans), id(ids), size)
-        while len(spans) and (done := np.count_nonzero(spans[:size, 1] < 0)):
-            spans = spans[done:]
-        if count:
+        if count := _list_steps(current().address, id(keys), len(keys), id(heads), id(cursor), id(ids), size):
             yield ids[:count]
 
 
-def steps_of(store: Store, table: np.ndarray) -> np.ndarray:
-    """The same in one piece."""
-    size = max(int(table["length"].sum()), 1)
-    return next(steps_in_pieces(lambda: store, table, size), np.empty(0, np.int64))
+def steps_of(store: Store, keys: np.ndarray) -> np.ndarray:
+    """The same in one piece, as of now."""
+    size = max(int(table_of(store, keys, LENGTHS)["length"].sum()), 1)
+    return next(steps_in_pieces(lambda: store, keys, store.heads(), size), np.empty(0, np.int64))
+
+
+def are_last(store: Store, ids: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    """For each of these live steps, whether it is its episode's last below `heads`."""
+    marks = np.empty(len(ids), bool)
+    _mark_last(store.address, id(ids), len(ids), id(heads), id(marks))
+    store.raise_fault()
+    return marks

@@ -44,8 +44,8 @@ def _rows(leaf: Leaf, value: Any, lead: tuple[int, ...]) -> np.ndarray:
     if not is_unsized(field):
         return conform_value(name, as_array(name, value), field, lead).reshape(-1, *field.shape)
     if isinstance(value, str) and field.is_text:  # one text stands for all
-        value = np.broadcast_to(np.array(value, object), lead)
-    elif field.is_varying and len(lead) > 1:
+        return _rows(leaf, [value], (1,)).repeat(math.prod(lead), axis=0)
+    if field.is_varying and len(lead) > 1:
         if not isinstance(value, Mapping) or any(
             np.shape(part)[: len(lead)] != lead for part in value.values()
         ):

@@ -11,7 +11,7 @@ from diskreplay.nested import Batch
 from diskreplay.storage.format.records import MAX_LOGS
 
 from . import ages, eligibility
-from .batches.layout import as_ids
+from .batches.layout import INT64, as_ids
 from .eligibility import ANY_ROW, NEXT_ALWAYS, NEXT_UNLESS_TERMINAL, Rule, draw_uniform
 from .rowstate import tree_kernels
 from .rowstate.drawable_tree import DrawableTree
@@ -22,7 +22,6 @@ from .selection import Selection, measure
 
 _LIST_ROWS = 1 << 16
 _MAX_SEQUENCE_RULES = 4  # each may keep a tree in memory
-_INT64 = np.dtype(np.int64)
 
 
 class Rows:
@@ -48,14 +47,14 @@ class Rows:
 
     def uniform(self, n: int) -> np.ndarray:
         """The ids of n drawable rows, each equally likely."""
-        ids = np.empty(n, _INT64)
+        ids = np.empty(n, INT64)
         drawn = draw_uniform(self._address, id(ids), n)
         return ids if drawn == n else self._complete(ids, drawn, None, True)
 
     def proportional(self, n: int, replace: bool = True) -> np.ndarray:
         """The ids of n drawable rows, in proportion to their masses: stratified, or else distinct."""
         replace = replace is True or check_flag("replace", replace)
-        tree, ids = self._state.tree(), np.empty(n, _INT64)
+        tree, ids = self._state.tree(), np.empty(n, INT64)
         drawn = self._draw_from(tree, ids, 0, True, replace)
         return ids if drawn == n else self._complete(ids, drawn, tree, replace)
 
@@ -106,17 +105,17 @@ class Rows:
 
     def drawable_counts(self) -> np.ndarray:
         """How many rows of each writer are drawable."""
-        return self._drawable_tree(None).totals().astype(_INT64)
+        return self._drawable_tree(None).totals().astype(INT64)
 
     def drawable_at(self, offsets: np.ndarray) -> np.ndarray:
         """As `at`, but counting only drawable rows. The offsets must be in range."""
-        points, ids = offsets + 0.5, np.empty(len(offsets), _INT64)
+        points, ids = offsets + 0.5, np.empty(len(offsets), INT64)
         tree_kernels.ids_at_points(self._drawable_tree(None).address, id(points), len(ids), id(ids))
         return ids
 
     def measure(self, keys: np.ndarray, skip_last: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """For each episode, the last drawable step before its last `skip_last`, and the count up to there."""
-        last_ids, lengths = np.empty(len(keys), _INT64), np.empty(len(keys), _INT64)
+        last_ids, lengths = np.empty(len(keys), INT64), np.empty(len(keys), INT64)
         measure(self._address, id(keys), len(keys), skip_last, id(last_ids), id(lengths))
         self._store.raise_fault()
         return last_ids, lengths
@@ -205,7 +204,7 @@ class Rows:
     def at_mass(self, points: Any) -> np.ndarray:
         """The ids at these points from 0 to `total_mass`, drawable or not. Where there is no row, -1."""
         tree, points = self._state.tree(), np.array(points, np.float64, order="C")
-        ids = np.full(points.shape, -1, _INT64)
+        ids = np.full(points.shape, -1, INT64)
         if tree.total > 0:
             tree_kernels.ids_at_points(tree.address, id(points), points.size, id(ids))
         return ids
@@ -223,19 +222,18 @@ class Rows:
 
     def all(self) -> np.ndarray:
         """The ids of all drawable rows, oldest first. This scans the buffer."""
-        return np.concatenate([np.empty(0, _INT64), *self.in_pieces(_LIST_ROWS)])
+        return np.concatenate([np.empty(0, INT64), *self.in_pieces(_LIST_ROWS)])
 
     def in_pieces(self, size: int, current: Callable[[], Rows] | None = None) -> Iterator[np.ndarray]:
         """The same in pieces. The buffer may change between them: new rows are left out.
 
         If it may be opened anew between them, `current` gives what then stands for these rows.
         """
-        positions, stops = np.zeros((2, MAX_LOGS), _INT64)
-        stops[: len(self._store.logs)] = [log.record.head for log in self._store.logs]
+        positions, stops = np.zeros(MAX_LOGS, INT64), self._store.heads()
 
         def pieces() -> Iterator[np.ndarray]:
             while True:
-                ids = np.empty(size, _INT64)
+                ids = np.empty(size, INT64)
                 rows = self if current is None else current()
                 count = eligibility.list_ids(rows._address, id(positions), id(stops), id(ids), size)
                 if not count:
@@ -258,12 +256,12 @@ class ViewRows(Rows):
     def uniform(self, n: int) -> np.ndarray:
         if 4 * self._steps >= len(self):
             return super().uniform(n)
-        return self._complete(np.empty(n, _INT64), 0, None, True)
+        return self._complete(np.empty(n, INT64), 0, None, True)
 
     def proportional(self, n: int, replace: bool = True) -> np.ndarray:
         if 4 * self._steps >= len(self):
             return super().proportional(n, replace)
-        return self._complete(np.empty(n, _INT64), 0, self._state.tree(), check_flag("replace", replace))
+        return self._complete(np.empty(n, INT64), 0, self._state.tree(), check_flag("replace", replace))
 
     def count(self) -> int:
         if self._counted[0] != (version := self._store.record.version):

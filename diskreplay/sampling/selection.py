@@ -33,8 +33,9 @@ class Selection:
     def __init__(self, data: str, keys: np.ndarray, spans: np.ndarray) -> None:
         self.data, self.keys, self._spans = data, keys, spans
         self.steps = int(spans["length"].sum(dtype=np.int64))  # as of when it was made
-        order = np.argsort(keys, kind="stable")
-        keys, spans = keys[order], spans[order]
+        if (keys[:-1] > keys[1:]).any():  # as with several writers
+            order = np.argsort(keys, kind="stable")
+            keys, spans = keys[order], spans[order]
         later_logs = np.arange(1, 1 + (keys.max(initial=0) >> SERIAL_BITS))
         logs = np.split(keys & SERIAL_MASK, np.searchsorted(keys >> SERIAL_BITS, later_logs))
         self._marks, self._logs = [], np.zeros((len(logs), 3), np.int64)
@@ -44,7 +45,7 @@ class Selection:
                 marks[numbers - numbers[0]] = True
                 self._logs[index] = numbers[0], len(marks), marks.ctypes.data
         last_ids = np.where(spans["ended"], spans["last_id"], spans["last_id"] | SERIAL_MASK)
-        self._reaches = np.maximum.accumulate(last_ids)
+        self._reaches = np.maximum.accumulate(last_ids, out=last_ids)
         # With eviction under way, an episode that began earlier can have the later first live step.
         self._starts = np.minimum.accumulate(spans["first_id"][::-1])[::-1].copy()
         self.record = SelectionRecord(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from diskreplay.errors import NotFoundError
 from diskreplay.nested import Batch
 from diskreplay.storage.format.records import SERIAL_BITS, SERIAL_MASK
 from diskreplay.storage.log.view import Log
+from diskreplay.storage.store import Store
 
 from .batches.pipeline import Batches
 from .episodes import Episodes, Scan
@@ -22,16 +24,24 @@ COLUMNS = np.dtype([*TABLE.descr, ("last_row", np.int64)])
 class Group:
     """Neighbouring episodes: their indices, their rows of the episode table, and their steps."""
 
-    def __init__(self, episodes: Episodes, indices: np.ndarray, keys: np.ndarray, table: np.ndarray) -> None:
-        self._episodes, self._keys = episodes, keys
-        self.indices, self.table = indices, table
+    def __init__(self, episodes: Episodes, store: Store, start: int, keys: np.ndarray) -> None:
+        table = table_of(store, keys, COLUMNS)
+        live = np.flatnonzero(table["length"])
+        self._episodes, self._keys, self._heads = episodes, keys[live], store.heads()
+        self.indices, self.table = start + live, table[live]
 
     def pieces(self, fields: Iterable[str]) -> Iterator[tuple[Batch, np.ndarray, np.ndarray]]:
         """The steps, episode after episode. With each piece come its rows' places in `table` and steps."""
-        scan = Scan(self._episodes, fields, "episode", None, None, (self._keys, self.table))
+        scan = Scan(self._episodes, fields, "episode", None, None, (self._keys, self._heads))
         with suppress(StopIteration):
             while True:
-                yield scan.read()
+                piece, positions = scan.read()
+                yield piece, positions["episode"], positions["step"]
+
+    def labels(self) -> list[dict[str, Any]]:
+        """Those of each row of `table`."""
+        found = self._episodes._labels_around(self._keys)
+        return [found.get(episode, {}) for episode in self.table["id"].tolist()]
 
 
 class Walk:
@@ -60,9 +70,8 @@ class Walk:
                     raise NotFoundError(f"{batches.store.root} was restored to a checkpoint during the scan")
                 if len(self._keys) > GROUP_EPISODES:
                     _drop_pages(batches.store.logs)
-                table = table_of(batches.store, keys, COLUMNS)
-            live = np.flatnonzero(table["length"])
-            yield Group(self._episodes, start + live, keys[live], table[live])
+                group = Group(self._episodes, batches.store, start, keys)
+            yield group
 
     def steps_added(self, table: np.ndarray) -> np.ndarray:
         """How many steps the buffer had been given when each of a group's episodes got its last one.

@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from diskreplay.errors import DamagedError
 from diskreplay.system import files, locks
 
@@ -145,6 +147,20 @@ def copy(data: Path, target: Path, log: int) -> None:
 def read(data: Path, key: int, episode: int) -> Labels:
     path = path_of(data, key)
     return _labels_in(_read(path), episode, path)
+
+
+def exist(data: Path) -> bool:
+    """Whether any episode has ever been labelled."""
+    return os.path.lexists(data / LABELS)
+
+
+def read_around(data: Path, keys: np.ndarray) -> dict[int, Labels]:
+    """The labels, by episode id, in the files of these episodes."""
+    found: dict[int, Labels] = {}
+    if exist(data):
+        for number in np.unique(keys >> FILE_SHIFT).tolist():
+            found |= read_file(path_of(data, number << FILE_SHIFT))
+    return found
 
 
 def evicted_files(log: Log) -> Iterator[Path]:

@@ -116,6 +116,12 @@ class Store:
             error = self.follower.damage(fault, record.fault_log, record.fault_row)
             raise error or self.logs[record.fault_log].damage(fault, record.fault_row)
 
+    def heads(self) -> np.ndarray:
+        """Each log's head, and 0 for those that may yet come. A pass that stops there leaves new rows out."""
+        heads = np.zeros(MAX_LOGS, np.int64)
+        heads[: len(self.logs)] = [log.record.head for log in self.logs]
+        return heads
+
     def _revision(self) -> int:
         return int(self._revision_word[0])
 

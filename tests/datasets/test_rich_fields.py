@@ -11,6 +11,7 @@ from dataset_samples import assert_same, contents, make_buffer, save_npz, states
 from striped_frames import frames, numbers_in
 
 import diskreplay as dr
+from diskreplay.datasets import pictures
 from diskreplay.errors import InvalidInputError
 
 LABELS = [{"success": True}, {"notes": ["a", 1]}]
@@ -159,6 +160,14 @@ def test_an_import_can_compress(tmp_path):
     assert described(dr.import_dataset(source, tmp_path / "b", compress=dr.Jpeg(80)).path)["fields"][
         "obs"
     ].codec == dr.Jpeg(80)
+
+
+def test_a_jpeg_that_claims_a_huge_size_is_refused_before_it_is_decoded():
+    image = bytearray(dr.Jpeg().encode(np.zeros((16, 16, 3), np.uint8)))
+    start = image.index(b"\xff\xc0") + 5  # the height and the width, in the frame's header
+    image[start : start + 4] = (9000).to_bytes(2) * 2
+    with pytest.raises(dr.FormatError, match="9000 by 9000, which is over the limit"):
+        pictures.decode(bytes(image), (9000, 9000))
 
 
 def test_a_copy_has_a_rewritten_jpeg_field_and_labels_of_any_name(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import time
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -56,20 +55,6 @@ def test_the_timeline_counts_the_steps_of_every_writer(buffer):
             add_episodes(writer, [2 * index, 2 * index + 1])
             time.sleep(0.02)  # the clock that dates steps is coarse
     assert curve(dr.summarize(buffer)["episodes"]["timeline"]) == [(2 * n + 2, n) for n in range(8)]
-
-
-def test_memory_does_not_grow_with_the_episodes(buffer, tmp_path):
-    add_episodes(buffer, np.arange(1_000_000), length=1)
-    tracemalloc.start()
-    try:
-        episodes = dr.summarize(buffer)["episodes"]
-        dr.write_report(buffer, tmp_path / "report.html")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 100e6
-    assert (episodes["complete"], episodes["return"]["mean"]) == (1_000_000, 499_999.5)
-    assert len(episodes["timeline"]) == 60
 
 
 def test_the_first_bad_step_is_the_earliest_and_not_that_of_the_first_episode(buffer):

@@ -5,7 +5,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -155,12 +154,16 @@ def test_the_loader_brings_any_draw_to_its_device(cameras, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_batches_stay_right_while_the_device_lags_and_a_writer_evicts(tmp_path, device, side):
     """Each batch is dropped long before the device reads it, so memory that was reused early would show."""
-    is_cuda, stop = device == "cuda", threading.Event()
+    is_cuda, stop, drawn, seen = device == "cuda", threading.Event(), [], []
     frames = np.arange(251, dtype=np.uint8).repeat(side * side).reshape(251, side, side)
     weights = torch.ones((4096 if is_cuda else 8,) * 2, device=device)
 
     def write():
         buffer.extend(obs=frames[:-1], next_obs=frames[1:], action=np.arange(250))
+
+    def keep_writing():
+        while not stop.wait(0.02):
+            write()
 
     def draw():
         drawn.append((batch := buffer.sample(32))["action"].copy())
@@ -168,11 +171,7 @@ def test_batches_stay_right_while_the_device_lags_and_a_writer_evicts(tmp_path, 
 
     with dr.ReplayBuffer(tmp_path, 300) as buffer, ThreadPoolExecutor() as pool:
         write()
-        writing, drawn, seen = (
-            pool.submit(lambda: [write() for _ in iter(partial(stop.wait, 0.02), True)]),
-            [],
-            [],
-        )
+        writing = pool.submit(keep_writing)
         try:
             with torch.cuda.stream(torch.cuda.Stream()) if is_cuda else nullcontext():
                 with DeviceLoader(draw, device) as loader:

@@ -59,6 +59,15 @@ def test_an_epoch_has_every_step_once_also_of_a_view_or_a_buffer_that_grew(buffe
     assert rewards_by_index(dataset) == [0, 1, 2, 10, 11, 12, 3, 13]
 
 
+def test_a_step_that_is_evicted_just_after_its_draw_is_passed_over(buffer):
+    dataset, drawn = BufferDataset(buffer), buffer.get(buffer.ids())
+    buffer.resize(3)
+    batch = dataset._located(drawn)
+    assert (batch["index"].tolist(), batch["next.reward"].tolist()) == ([4, 2, 5], [11, 2, 12])
+    with pytest.raises(NotFoundError, match="evicted"):
+        dataset[0]
+
+
 def test_policies_get_features_and_statistics_in_their_shapes(buffer):
     dataset = BufferDataset(buffer, features=[CAMERA, "next.reward"])
     images = next(iter(torch.utils.data.DataLoader(dataset, batch_size=6)))[CAMERA]

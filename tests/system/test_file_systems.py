@@ -10,10 +10,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from mounts import small_disk, xfs_disk
-from processes import needs_linux
+from processes import CHILDREN, needs_linux, needs_posix
 
 import diskreplay as dr
-from diskreplay.system import native
+from diskreplay.system import files, native
 
 STEPS = 200_000
 
@@ -79,6 +79,24 @@ def test_a_full_disk_is_an_error_where_space_cannot_be_reserved_in_one_call(tmp_
             for start in range(0, 10**6, 1000):
                 buffer.extend(step=np.arange(start, start + 1000))
         assert buffer.get(buffer.ids())["step"].tolist() == list(range(start)) != []
+
+
+@needs_posix
+def test_a_link_to_a_read_only_file_is_copied_to_be_written(tmp_path):
+    (original := tmp_path / "original").write_bytes(b"old")
+    original.chmod(0o444)
+    (tmp_path / "link").hardlink_to(original)
+    tmp_path.chmod(0o777)
+
+    def overwrite():
+        os.chdir(tmp_path)
+        if os.geteuid() == 0:  # root may write to any file
+            os.setuid(65534)
+        files.write_at(files.open_to_overwrite(b"link")[0], b"new")
+
+    (child := CHILDREN.Process(target=overwrite)).start()
+    child.join()
+    assert (original.read_bytes(), (tmp_path / "link").read_bytes()) == (b"old", b"new")
 
 
 def test_without_locks_a_writer_is_refused_and_a_reader_reads(tmp_path, monkeypatch):

@@ -117,8 +117,7 @@ def export_dataset(
         if layout == "minari":
             write_minari(draft, target, blocks, env_id)
         elif layout == "lerobot":
-            added = added_flags(metadata, buffer.episodes.table())
-            settings = Settings(frame_rate(fps, metadata), task, video, metadata, labels, added)
+            settings = Settings(frame_rate(fps, metadata), task, video, metadata, labels, added_flags(buffer))
             write_lerobot(draft, blocks, settings, notes)
             if "next_obs" in buffer.fields and (finals := tally.episodes - unknown):
                 notes.append(f"left out {finals:,} final observations, for which LeRobot has no row")

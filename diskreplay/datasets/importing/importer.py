@@ -172,7 +172,8 @@ def _write(
                 reader.notes["left out the labels, since the episodes are no longer the same"] = None
         else:
             with naming(blame):
-                give_labels(buffer, reader.source.labels, kept)
+                labels = reader.source.labels
+                give_labels(buffer, {new: labels[old] for new, old in enumerate(kept) if labels.get(old)})
         if unknown:
             reader.notes[f"{unknown:,} episodes have no final observation (has_next is False there)"] = None
         return len(buffer), len(buffer.episodes)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.calls.numbering import Numbering
 from diskreplay.errors import NotFoundError
 from diskreplay.inspection.episodes import episode_records
 from diskreplay.inspection.gif import as_picture
@@ -24,6 +25,7 @@ STRIP_FIELDS = 4
 THUMBNAIL_SIDE = 224
 TRACE_STEPS = 200
 TRACE_LINES = 8
+_STEPS_PER_READ = 1 << 16
 
 
 def showcase(buffer: ReplayBuffer, notable: dict[str, np.ndarray]) -> list[dict[str, Any]]:
@@ -41,7 +43,7 @@ def showcase(buffer: ReplayBuffer, notable: dict[str, np.ndarray]) -> list[dict[
     for names in titles.values():
         [episode] = episode_records(notable[names[0]], buffer.writers)
         with suppress(NotFoundError):  # a live writer has evicted it since the pass
-            ids = buffer.episodes.ids(notable[names[0]][0])
+            ids = Numbering(buffer, notable[names[0]][0])
             strips = [_filmstrip(buffer, image, ids) for image in images[:STRIP_FIELDS]]
             traces = {
                 name: _trace(
@@ -54,7 +56,7 @@ def showcase(buffer: ReplayBuffer, notable: dict[str, np.ndarray]) -> list[dict[
     return shown
 
 
-def _filmstrip(buffer: ReplayBuffer, image: ImageField, ids: np.ndarray) -> dict[str, Any]:
+def _filmstrip(buffer: ReplayBuffer, image: ImageField, ids: Numbering) -> dict[str, Any]:
     frames = []
     for frame in read_frames(buffer, image, ids, STRIP_FRAMES):
         picture, png = as_picture(frame), io.BytesIO()
@@ -65,28 +67,34 @@ def _filmstrip(buffer: ReplayBuffer, image: ImageField, ids: np.ndarray) -> dict
 
 
 def _trace(
-    buffer: ReplayBuffer, paths: list[KeyPath], ids: np.ndarray, first_step: int
+    buffer: ReplayBuffer, paths: list[KeyPath], ids: Numbering, first_step: int
 ) -> dict[str, Any] | None:
     """The first few numbers of these leaves, step by step. A long episode is thinned."""
     if not paths:
         return None
     # Every reward is read, since thinning evenly would miss the sparse ones.
-    steps = np.arange(len(ids)) if paths[0][0] == "reward" else evenly_spaced(len(ids), 2 * TRACE_STEPS)
-    rows = buffer.get(ids[steps], fields=list(map(label, paths[:TRACE_LINES])))
-    columns = {label(path): as_real(leaf_at(rows, path)) for path in paths[:TRACE_LINES]}
-    lines = (
-        (f"{name}[{index}]" if column.ndim > 1 else name, _extremes(first_step + steps, values))
-        for name, column in columns.items()
-        for index, values in enumerate(column.reshape(len(steps), -1).T)
-    )
+    count = len(ids) if paths[0][0] == "reward" else min(len(ids), 2 * TRACE_STEPS)
+    lines = defaultdict(list)
+    for start in range(0, count, _STEPS_PER_READ):
+        steps = np.arange(start, min(start + _STEPS_PER_READ, count))
+        steps = steps if count == len(ids) else evenly_spaced(len(ids), count)
+        rows = buffer.get(ids[steps], fields=list(map(label, paths[:TRACE_LINES])))
+        columns = {label(path): as_real(leaf_at(rows, path)) for path in paths[:TRACE_LINES]}
+        numbers = (
+            (f"{name}[{index}]" if column.ndim > 1 else name, values)
+            for name, column in columns.items()
+            for index, values in enumerate(column.reshape(len(steps), -1).T)
+        )
+        for name, values in islice(numbers, TRACE_LINES):
+            lines[name].append(_extremes(first_step + steps, values, -(-TRACE_STEPS * len(steps) // count)))
     is_discrete = paths[0][0] == "action" and all(column.dtype.kind in "iu" for column in columns.values())
-    return line_chart(dict(islice(lines, TRACE_LINES)), dots=is_discrete)
+    return line_chart({name: np.hstack(parts) for name, parts in lines.items()}, dots=is_discrete)
 
 
-def _extremes(steps: np.ndarray, values: np.ndarray) -> Line:
-    """The line through the ends, the lowest and the highest point of each of `TRACE_STEPS` stretches."""
+def _extremes(steps: np.ndarray, values: np.ndarray, stretches: int) -> Line:
+    """The line through the ends, the lowest and the highest point of each of so many stretches."""
     kept = {0, len(steps) - 1}
-    for stretch in np.array_split(np.arange(len(steps)), min(TRACE_STEPS, len(steps))):
+    for stretch in np.array_split(np.arange(len(steps)), min(stretches, len(steps))):
         low, high = stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]
         kept |= {stretch[0], low, high, stretch[-1]}
     return np.array([steps[sorted(kept)], values[sorted(kept)]], float)

@@ -32,7 +32,7 @@ EXTRAS = {
     " episode": (request.EPISODE, Field((), np.int64)),
 }
 _MAX_KEPT_BYTES = 31 << 20  # glibc adapts to blocks of up to 32 MiB
-_INT64 = np.dtype(np.int64)
+INT64 = np.dtype(np.int64)
 _empty = np.empty
 # Pairs of a leaf that holds a goal, and the leaf of the goal's step to read in its place.
 # With None, a relabelled row's value is not read at all.
@@ -226,7 +226,7 @@ def _output(schema: Schema, path: KeyPath, n_step: int) -> request.Output:
 def as_ids(ids: Any, largest: Callable[[], int] = lambda: 0) -> np.ndarray:
     """A caller's ids as a C-contiguous int64 array. `largest` bounds the ids that were given out."""
     array = np.asarray(ids if type(ids) is np.ndarray else on_cpu(ids), order="C")
-    if array.dtype is not _INT64:
+    if array.dtype is not INT64:
         if array.size and (array.dtype.kind not in "iu"):
             raise InvalidInputError(
                 f"ids: got dtype {array.dtype}, expected the integers of a batch's id column"

@@ -322,13 +322,13 @@ class Markers(MassSource):
     def plan_rewards(self, ids: np.ndarray, rewards: np.ndarray, tree: SumTree) -> Callable[[], None]:
         """The episodes with a new reward start again, as if their live steps had just been added."""
         keys = np.unique(keys_of(self._store, ids))
-        episodes = table_of(self._store, keys[keys >= 0])
-        steps = steps_of(self._store, episodes)
+        keys = keys[keys >= 0]
+        steps = steps_of(self._store, keys)
         values = np.empty(len(steps))
         if self.rule.accumulate:
             given = dict(zip(ids.reshape(-1).tolist(), rewards.reshape(-1).tolist(), strict=True))
             stored = self._states.live_rows.get(steps, fields=["reward"])["reward"].reshape(-1)
-            value, is_start = 0.0, np.isin(steps, episodes["first_id"])
+            value, is_start = 0.0, np.isin(steps, table_of(self._store, keys)["first_id"])
             for index, (step, reward) in enumerate(zip(steps.tolist(), stored.tolist(), strict=True)):
                 before = self.rule.initial if is_start[index] else value
                 values[index] = value = self._accumulate(before, given.get(step, reward))

@@ -12,6 +12,7 @@ from .call import Call
 from .forms import Frames
 
 _RECENT_BYTES = 16 << 20
+_ENTRY_BYTES = 128  # what Python needs to remember a frame, beside its content
 
 
 class BytesEncoder:
@@ -39,21 +40,22 @@ class BytesEncoder:
     def encode(self, obs: Iterator[Frames] | None, values: Iterator[Frames]) -> tuple[np.ndarray, np.ndarray]:
         """The references of obs and next_obs, or twice those of another field."""
         self._settle()
-        call, after = self._call, list[bytes]()
-        before = after if obs is None else []
+        call, after = self._call, bytearray()
+        before = after if obs is None else bytearray()
         if obs is None:
-            after += [self._reference(frame) for (frame,) in values]
+            for (frame,) in values:
+                after += self._reference(frame)
         else:
             for env, frames, next_frames in zip(call.envs(), obs, values, strict=True):
                 last = self._pending.get(env) or (self._stored.get(env) if call.is_open(env) else None)
                 references = last[1] if last and last[0] == frames else list(map(self._reference, frames))
-                before += references
+                before += b"".join(references)
                 references = references[1:] if next_frames[:-1] == frames[1:] else []
                 references += map(self._reference, next_frames[len(references) :])
-                after += references
+                after += b"".join(references)
                 self._pending[env] = next_frames, references
         shape = call.steps + self._leaf.stored.shape
-        return np.ndarray(shape, np.int64, b"".join(before)), np.ndarray(shape, np.int64, b"".join(after))
+        return np.ndarray(shape, np.int64, before), np.ndarray(shape, np.int64, after)
 
     def _settle(self) -> None:
         """Keep what the last call stored, unless it was refused. Only now is that sure, even after Ctrl-C."""
@@ -75,5 +77,5 @@ class BytesEncoder:
             self._forget_recent()
         if (reference := self._recent.get(frame) if frame else EMPTY_REFERENCE) is None:
             reference = self._recent[frame] = self._call.store(self._encode(frame), form_of(len(frame)))
-            self._recent_bytes += len(frame)
+            self._recent_bytes += len(frame) + _ENTRY_BYTES
         return reference

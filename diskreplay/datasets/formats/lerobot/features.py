@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.calls.drawing import Drawing
 from diskreplay.errors import InvalidInputError
 from diskreplay.nested import KeyPath, label
+from diskreplay.sampling.walking import Walk
 
 from ... import pictures
-from ...annotations import Labels
 from ...columns import Column
 from .info import INDEX_COLUMNS
 
@@ -87,10 +88,13 @@ def features_of(examples: Mapping[KeyPath, np.ndarray], metadata: Mapping[str, A
     return features
 
 
-def added_flags(metadata: Mapping[str, Any], episodes: np.ndarray) -> list[KeyPath]:
-    """The flags that an import added to a dataset that had none, and that no row of the table has set."""
-    known = _remembered(metadata)
-    return [(flag,) for flag in _FLAGS if known and (flag,) not in known and not episodes[flag].any()]
+def added_flags(buffer: Drawing) -> list[KeyPath]:
+    """The flags that an import added to a dataset that had none, and that no episode has set."""
+    known = _remembered(buffer.metadata)
+    added = [flag for flag in _FLAGS if known and (flag,) not in known]
+    for group in Walk(buffer.episodes) if added else ():
+        added = [flag for flag in added if not group.table[flag].any()]
+    return [(flag,) for flag in added]
 
 
 def _remembered(metadata: Mapping[str, Any]) -> dict[KeyPath, tuple[str, Mapping[str, Any]]]:
@@ -135,9 +139,9 @@ def keys_of(names: Collection[str]) -> dict[str, KeyPath]:
     return keys | ({"next.reward": ("reward",)} if "next.reward" in names and "reward" not in names else {})
 
 
-def episode_task(labels: Labels, episode: int, default: str | None) -> str | None:
+def episode_task(labels: Mapping[str, Any], default: str | None) -> str | None:
     """For a buffer without a field of tasks, the episode's label "task", or else the default."""
-    task = labels.get(episode, {}).get("task")
+    task = labels.get("task")
     return task if isinstance(task, str) else default
 
 

@@ -150,7 +150,7 @@ class _Writer:
         count, settings = row_count(piece), self._settings
         if TASK in piece and piece[TASK].dtype.hasobject:
             tasks = piece[TASK].tolist()
-        elif (task := episode_task(settings.labels, self._episodes, settings.task)) is not None:
+        elif (task := episode_task(settings.labels.get(self._episodes, {}), settings.task)) is not None:
             tasks = [task] * count
         else:
             raise InvalidInputError(
