@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from diskreplay.errors import InvalidInputError
-from diskreplay.nested import Batch, KeyPath, label, map_leaves
+from diskreplay.nested import Batch, KeyPath, label, leaf_at, map_leaves, unflatten
 from diskreplay.sampling.eligibility import ANY_ROW, NEXT_ALWAYS, NEXT_UNLESS_TERMINAL
 from diskreplay.storage.format.records import MAX_INT32
 from diskreplay.storage.schema import Schema
@@ -104,6 +104,7 @@ class Timed:
     is_relabeled: bool
     paths: tuple[KeyPath, ...]
     names: tuple[str, ...]
+    plain: Layout | None = None  # set where one gather reads them
 
 
 class Contents:
@@ -123,11 +124,23 @@ class Contents:
                 f"{taken[0]}: this call makes a column of that name; leave the field out with fields="
             )
         self.timed = self._group(offsets, wanted.fill == "edge", set(relabeled))
-        timed_paths = {path for timed in self.timed for path in timed.paths}
-        self.untimed = tuple(path for path in self.paths if path not in timed_paths)
-        self.offset_names = tuple(offsets)
+        parts = {path: part for part, timed in enumerate(self.timed, 1) for path in timed.paths}
+        self.untimed = tuple(path for path in self.paths if path not in parts)
+        # A batch is read in parts: 0 is the untimed one. Most calls take each whole field from one of them.
+        self._leaf_parts = [(path, parts.get(path, 0)) for path in self.paths]
+        self._field_parts = list(dict.fromkeys((path[0], part) for path, part in self._leaf_parts))
+        self._splits_fields = len(self._field_parts) > len(dict(self._field_parts))
+        self.no_pads = dict.fromkeys(offsets)
         self.goals = self._choosers(goals) if goals else {}
-        self.plain: Layout | None = None  # set where a drawn batch is one gather
+        self.plain: Layout | None = None  # set where one gather reads the untimed leaves
+
+    def joined(self, parts: list[Batch]) -> Batch:
+        """The fields in the order of the schema, and then the untimed part's other columns."""
+        if self._splits_fields:
+            fields = unflatten((path, leaf_at(parts[part], path)) for path, part in self._leaf_parts)
+        else:
+            fields = {name: parts[part][name] for name, part in self._field_parts}
+        return fields | parts[0] | fields
 
     def _group(self, offsets: Mapping[str, Any], repeats_edge: bool, relabeled: set[str]) -> list[Timed]:
         steps = {name: _check_offsets(name, value) for name, value in offsets.items()}

@@ -295,8 +295,8 @@ def _gather_chunk(request: Request, store: StoreRecord, ids: Address, last_ids: 
         _copy_runs(request, ids, count)
     else:
         _copy_scattered(request, logs, rows, lasts, count)
-    if not request.reads_links:
-        return DONE
+    if not request.computes:
+        return FAULT if store.fault else DONE
     tags = local()
     for index in range(count):
         last = words(lasts)[index]

@@ -112,6 +112,7 @@ class Layout:
             or any(
                 each.depth > 1 or each.kind == request.OBS or each.kind > request.NEXT_OBS for each in outputs
             ),
+            computes=any(each.kind > request.NEXT_OBS for each in outputs),
             spans=self._spans.ctypes.data,
             span_offset=self._sources.nbytes // 2,
         )

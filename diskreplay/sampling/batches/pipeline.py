@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from diskreplay.errors import DamagedError, InvalidInputError, NotEnoughDataError, NotFoundError
-from diskreplay.nested import Batch, KeyPath, label, leaf_at, unflatten
+from diskreplay.nested import Batch, KeyPath, label
 from diskreplay.sampling.hindsight import Hindsight
 from diskreplay.sampling.rows import Rows, Scope
 from diskreplay.sampling.rowstate.follower import RowStates, StateRule
@@ -109,8 +109,10 @@ class Batches:
             reader = self.reader()
             changed = self._relabeler.changed_fields if relabels and self._relabeler else ()
             contents = self._contents[key] = Contents(reader, wanted or Wanted(), changed)
-            if relabels and not (self._relabeler or contents.timed or contents.goals):
-                contents.plain = reader.plain_layout(contents.paths, _DISCOUNT)
+            if relabels and not self._relabeler:
+                contents.plain = reader.plain_layout(contents.untimed, _DISCOUNT)
+                for timed in contents.timed:
+                    timed.plain = reader.plain_layout(timed.paths, (), padded=True)
         return contents
 
     def get(
@@ -192,28 +194,31 @@ class Batches:
         later: list[Job] | None = None,
     ) -> Batch:
         """The batch with the fields that have offsets, all in the order of the schema, and with `is_pad`."""
-        sources, pads = dict.fromkeys(contents.paths, batch), dict.fromkeys(contents.offset_names)
+        parts, pads = [batch], contents.no_pads.copy()
         for timed in contents.timed:
             steps, is_pad, _ = timed.window.around(ids)
-            if timed.is_relabeled:
+            if timed.plain:
+                part = timed.plain.gather(steps, None, None, later)
+            elif timed.is_relabeled:
                 part = self._read(timed.paths, extras, steps, goal_ids)
             else:
                 part = self.reader().read(
                     timed.paths, steps, n_step="discount" in extras, padded=True, later=later
                 )
-            for path in timed.paths:
-                sources[path] = part
-            for place, name in enumerate(timed.names):
-                pads[name] = is_pad.copy() if place else is_pad
-        fields = unflatten((path, leaf_at(source, path)) for path, source in sources.items())
-        return fields | {name: batch[name] for name in batch if name not in fields} | {"is_pad": pads}
+            parts.append(part)
+            for name in timed.names:
+                pads[name] = is_pad if name is timed.names[0] else is_pad.copy()
+        batch = contents.joined(parts)
+        batch["is_pad"] = pads
+        return batch
 
     def assemble(self, contents: Contents, ids: np.ndarray, scope: Scope, later: list[Job]) -> Batch:
         """All of a sampled batch but its ids and weights."""
         if contents.plain:
-            return contents.plain.gather(ids, None, None, later)
-        goal_ids = self._relabel(ids, scope)
-        batch = self._read(contents.untimed, _DISCOUNT, ids, goal_ids, later)
+            batch, goal_ids = contents.plain.gather(ids, None, None, later), None
+        else:
+            goal_ids = self._relabel(ids, scope)
+            batch = self._read(contents.untimed, _DISCOUNT, ids, goal_ids, later)
         if contents.timed:
             batch = self._with_windows(batch, contents, _DISCOUNT, ids, goal_ids, later)
         if contents.goals:

@@ -30,12 +30,21 @@ class Reader:
         self._added = set(self.store.manifest.added)  # the logs do not have these
         self._window: Window | None = None
 
-    def plain_layout(self, paths: tuple[KeyPath, ...], extras: tuple[str, ...]) -> Layout | None:
+    def plain_layout(
+        self, paths: tuple[KeyPath, ...], extras: tuple[str, ...], *, padded: bool = False
+    ) -> Layout | None:
         """The layout whose gather gives all that `read` would for drawn rows, if there is one."""
         if any(path in self._added or path in self.state.overlays_to_read() for path in paths):
             return None
         return Layout(
-            self.store, paths, extras, self.n_step, self.gamma, direct=self._direct, recycler=self._recycler
+            self.store,
+            paths,
+            extras,
+            self.n_step,
+            self.gamma,
+            padded,
+            direct=self._direct,
+            recycler=self._recycler,
         )
 
     def count_fitting(self, paths: tuple[KeyPath, ...], ids: np.ndarray, limit: int) -> int:

@@ -38,6 +38,7 @@ class Request(Record):
     padded: int  # whether NO_ID stands for a row of zeros
     has_runs: int  # whether adjacent rows have adjacent bytes in every output
     reads_links: int  # whether any output depends on more than the row's own cell
+    computes: int  # whether any output is not a copy
     goal_ids: Address  # for the chunk in hand, or 0
     # For cold reads: scratch for a chunk's spans, and how far behind a frame's address its span's lies.
     spans: Address

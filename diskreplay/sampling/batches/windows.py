@@ -9,12 +9,13 @@ from diskreplay.jit.operations import LOCAL_WORDS, data_of, fill, local, octets,
 from diskreplay.sampling.eligibility import ANY_ROW, lacks_next
 from diskreplay.storage.format.records import NO_ID, LogRecord
 from diskreplay.storage.log.lookup import (
-    NO_ROW,
+    as_link,
     as_store,
-    cell,
+    cell_in,
     earlier_row,
     id_of,
     last_row,
+    layout_of,
     link_of,
     log_of,
     row_of,
@@ -22,6 +23,8 @@ from diskreplay.storage.log.lookup import (
 )
 from diskreplay.storage.store import Store
 from diskreplay.structs import Address, Record, record
+
+_FEW_OFFSETS = 8
 
 
 @helper
@@ -70,15 +73,39 @@ class WindowRule(Record):
 as_window_rule = viewer(WindowRule)
 
 
-@helper
-def _is_unbroken(log: LogRecord, row: int, rule: WindowRule) -> bool:
-    """Whether a window's steps are all live and in adjacent rows, as most are. Those have adjacent ids."""
-    begin, end = row + rule.lowest, row + rule.highest
-    if begin < log.tail or end >= log.head:
-        return False
-    first, last = link_of(log, begin), link_of(log, end)
-    is_whole = first.episode == last.episode and last.step - first.step == end - begin
-    return is_whole and not lacks_next(log, end, rule.needs_next)
+@subroutine
+def _list_unbroken(rule: WindowRule, starts: Address, count: int, ids: Address, others: Address) -> int:
+    """List the windows whose steps are all live and in adjacent rows, and so have adjacent ids, as most do.
+
+    Returns how many do not, and puts their places among the starts into `others`.
+    """
+    lowest, highest, length, offsets = rule.lowest, rule.highest, rule.length, words(rule.offsets)
+    firsts, lasts, other_count = words(local()), words(local()), 0
+    for index in range(count):
+        log = log_of(as_store(rule.store), words(starts)[index])
+        row, links, first, last = row_of(log, words(starts)[index]), layout_of(log.links), 0, 0
+        is_inside = row + lowest >= log.tail and 0 <= row < log.head - highest
+        if is_inside and not lacks_next(log, row + highest, rule.needs_next):
+            first, last = cell_in(links, row + lowest), cell_in(links, row + highest)
+            prefetch(first)
+            prefetch(last)
+        firsts[index], lasts[index] = first, last
+    for place in range(length if length < _FEW_OFFSETS else 0):  # the longer loop is the quicker one inside
+        offset = offsets[place]
+        for index in range(count):
+            words(ids)[index * length + place] = words(starts)[index] + offset
+    for index in range(count if length >= _FEW_OFFSETS else 0):
+        start, window = words(starts)[index], words(ids + 8 * index * length)
+        for place in range(length):
+            window[place] = start + offsets[place]
+    for index in range(count):
+        is_whole = firsts[index] != 0
+        if is_whole:
+            begin, end = as_link(firsts[index]), as_link(lasts[index])
+            is_whole = (begin.episode == end.episode) & (end.step - begin.step == highest - lowest)
+        words(others)[other_count] = index
+        other_count += not is_whole
+    return other_count
 
 
 @kernel
@@ -87,24 +114,16 @@ def _list_windows(address: Address, starts: int, count: int, ids: int, pads: int
     rule = as_window_rule(address)
     store, offsets, length, padded = as_store(rule.store), words(rule.offsets), rule.length, 0
     # For each start: its row and step, and the lowest and highest offsets at which its episode has a step.
-    rows, steps, lows, highs = words(local()), words(local()), words(local()), words(local())
+    rows, steps, lows, highs, others = words(local()), words(local()), words(local()), words(local()), local()
+    fill(data_of(pads), 0, count * length)
     for first in range(0, count, LOCAL_WORDS):
-        identifiers, size = words(data_of(starts) + 8 * first), min(LOCAL_WORDS, count - first)
-        out, is_pad = words(data_of(ids) + 8 * first * length), octets(data_of(pads) + first * length)
-        for index in range(size):
-            log = log_of(store, identifiers[index])
-            rows[index] = row = row_of(log, identifiers[index])
-            if row >= 0:
-                prefetch(cell(log.links, row))
-        fill(data_of(pads) + first * length, 0, size * length)
-        are_scattered = False
-        for index in range(size):
-            log, row, start = log_of(store, identifiers[index]), rows[index], identifiers[index]
-            low, high, repeats_edge, rows[index] = 1, 0, 0, NO_ROW
-            if row >= 0 and _is_unbroken(log, row, rule):
-                for place in range(length):
-                    out[index * length + place] = start + offsets[place]
-                continue
+        part, windows = data_of(starts) + 8 * first, data_of(ids) + 8 * first * length
+        identifiers, out, is_pad = words(part), words(windows), octets(data_of(pads) + first * length)
+        scattered = 0
+        for other in range(_list_unbroken(rule, part, min(LOCAL_WORDS, count - first), windows, others)):
+            index = words(others)[other]
+            start, log = identifiers[index], log_of(store, identifiers[index])
+            low, high, repeats_edge, row = 1, 0, 0, row_of(log, start)
             if row >= 0:
                 steps[index] = step = link_of(log, row).step
                 begin = row_at_step(log, row, step + rule.lowest) if rule.lowest else row
@@ -113,7 +132,8 @@ def _list_windows(address: Address, starts: int, count: int, ids: int, pads: int
                     low, high = link_of(log, begin).step - step, link_of(log, end).step - step
                     repeats_edge = rule.repeats_edge
                     if end - begin != high - low or (rule.cross_episodes and high < rule.highest):
-                        rows[index], lows[index], highs[index], are_scattered = row, low, high, True
+                        rows[index], lows[index], highs[index] = row, low, high
+                        words(others)[scattered], scattered = index, scattered + 1
                         continue
             for place in range(length):
                 inside = low <= offsets[place] <= high
@@ -121,13 +141,10 @@ def _list_windows(address: Address, starts: int, count: int, ids: int, pads: int
                 out[index * length + place] = nearest if inside or repeats_edge else NO_ID
                 is_pad[index * length + place] = not inside
                 padded += not inside
-        if not are_scattered:
-            continue
-        for place in range(length):  # all windows abreast, so that their cache misses overlap
-            for index in range(size):
+        for place in range(length if scattered else 0):  # all abreast, so that their cache misses overlap
+            for other in range(scattered):
+                index = words(others)[other]
                 log, row, offset = log_of(store, identifiers[index]), rows[index], offsets[place]
-                if row < 0:
-                    continue
                 inside = lows[index] <= offset <= highs[index]
                 if inside or not rule.cross_episodes:
                     row = row_at_step(log, row, steps[index] + min(max(offset, lows[index]), highs[index]))
