@@ -5,7 +5,7 @@ function that it calls and down to every constant and record layout, in whicheve
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,39 +15,45 @@ from numba.core.extending import _Intrinsic
 
 # These are covered by their version numbers, which are part of a cache entry's name.
 _LIBRARIES = ("numba", "llvmlite", "numpy")
+_PLAIN = {int, str, float, bool, type(None)}
 
 
 def fingerprint(*values: Any) -> str:
-    return hashlib.sha256("\0".join(_describe(values, set())).encode()).hexdigest()[:32]
+    texts, seen, pending = [], set[FunctionType](), list(values)
+    while pending:  # every load of a kernel waits for this, and recursive generators take four times as long
+        text, parts = _describe(pending.pop(), seen)
+        texts.append(text)
+        pending += parts
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:32]
 
 
-def _describe(value: Any, seen: set[FunctionType]) -> Iterator[str]:
+def _describe(value: Any, seen: set[FunctionType]) -> tuple[str, Iterable[Any]]:
+    """A value's own text, and the values within it."""
+    if type(value) in _PLAIN:
+        return repr(value), ()
+    if isinstance(value, tuple | list):
+        return str(len(value)), value
+    if isinstance(value, FunctionType):
+        name = f"{value.__module__}.{value.__qualname__}"
+        if value in seen or value.__module__.partition(".")[0] in _LIBRARIES:
+            return name, ()
+        seen.add(value)
+        return name, (value.__code__, value.__defaults__, _used_by(value))
+    if isinstance(value, CodeType):
+        return f"{value.co_code.hex()} {value.co_argcount} {value.co_names}", (value.co_consts,)
+    if isinstance(value, dict):
+        return str(len(value)), value.items()
     if isinstance(value, Dispatcher):
-        yield from _describe((value.py_func, value.targetoptions), seen)
-    elif isinstance(value, _Intrinsic):
-        yield from _describe(value._defn, seen)
-    elif isinstance(value, FunctionType):
-        yield f"{value.__module__}.{value.__qualname__}"
-        if value not in seen and value.__module__.partition(".")[0] not in _LIBRARIES:
-            seen.add(value)
-            yield from _describe((value.__code__, value.__defaults__, _used_by(value)), seen)
-    elif isinstance(value, CodeType):
-        yield value.co_code.hex()
-        yield from _describe((value.co_argcount, value.co_names, value.co_consts), seen)
-    elif isinstance(value, dict):
-        yield from _describe(tuple(value.items()), seen)
-    elif isinstance(value, tuple | list):
-        yield str(len(value))
-        for item in value:
-            yield from _describe(item, seen)
-    elif isinstance(value, set | frozenset):
-        yield str(sorted(map(repr, value)))
-    elif isinstance(value, np.ndarray):
-        yield f"{value.dtype} {value.shape} {value.tobytes().hex()}"
-    elif isinstance(value, ModuleType):
-        yield value.__name__
-    else:
-        yield str(value) if type(value).__module__.startswith("llvmlite") else repr(value)
+        return repr(value.targetoptions), (value.py_func,)
+    if isinstance(value, _Intrinsic):
+        return "intrinsic", (value._defn,)
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(repr, value))), ()
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} {value.shape} {value.tobytes().hex()}", ()
+    if isinstance(value, ModuleType):
+        return value.__name__, ()
+    return str(value) if type(value).__module__.startswith("llvmlite") else repr(value), ()
 
 
 def _used_by(function: FunctionType) -> list[Any]:
