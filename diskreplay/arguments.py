@@ -2,7 +2,7 @@
 
 import math
 import re
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -55,3 +55,9 @@ def refuse_url(path: Path) -> None:
             f"got a URL ({match[1]}://...) where a local folder is needed. If it is an archive, "
             "`diskreplay unpack URL FOLDER` or dr.unpack makes a buffer of it"
         )
+
+
+def check_seed(seed: int | None) -> int | None:
+    if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
+        raise InvalidInputError(f"seed: got {seed!r}, expected a whole number that is not negative")
+    return None if seed is None else int(seed)

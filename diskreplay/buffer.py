@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from .arguments import check_optional_whole
+from .arguments import check_optional_whole, check_seed
 from .calls.adding import Adding
 from .calls.checkpoints import Checkpoints
 from .calls.editing import Editing
 from .calls.view import Selecting
 from .errors import InvalidInputError
-from .handle import Handle, Options, check_seed
+from .handle import Handle
 from .limiter import RateLimit
+from .options import Options
 from .sampling.episodes import Episodes
 from .sampling.hindsight import Hindsight
 from .sampling.samplers import Sampler, Uniform

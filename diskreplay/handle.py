@@ -5,19 +5,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from numbers import Integral
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from .arguments import check_number, check_whole
+from .arguments import check_seed, check_whole
 from .errors import ClosedError, InvalidInputError, ReadOnlyError
 from .jit.compiling import compiled
-from .limiter import RateLimit
+from .options import Options
 from .sampling.batches.pipeline import Batches, check_settings
-from .sampling.hindsight import Hindsight
 from .sampling.rewriting import overlays_for, rewrite, split_added
 from .sampling.rowstate import registry
 from .sampling.rowstate.follower import RowStates
@@ -43,40 +41,6 @@ from .system.threads import call_regularly
 _IDLE_SECONDS = 1.0
 _FEW_STEPS = 256
 _NOTHING_REQUESTED = Requested(None, {}, None, None)
-
-
-@dataclass
-class Options:
-    """The settings that belong to the program."""
-
-    sampler: Sampler
-    hindsight: Hindsight | None
-    n_step: int
-    gamma: float
-    min_size: int
-    writer: str | None
-    limiter: RateLimit | None
-    allow_cuts: bool
-    flush_interval: float | None
-
-    def __post_init__(self) -> None:
-        kinds = {
-            "sampler": Sampler,
-            "hindsight": Hindsight | None,
-            "writer": str | None,
-            "limiter": RateLimit | None,
-        }
-        for name, kind in kinds.items():
-            if not isinstance(value := getattr(self, name), kind):
-                raise InvalidInputError(f"{name}: got {value!r}, expected an instance of {kind}")
-        self.n_step = check_whole("n_step", self.n_step, 1)
-        self.min_size = check_whole("min_size", self.min_size)
-        self.gamma = check_number("gamma", self.gamma, 0, 1)
-        if self.flush_interval is not None:
-            check_number("flush_interval", self.flush_interval, 1e-3, 1e6)
-
-    def for_reader(self) -> Options:
-        return replace(self, writer=None, limiter=None)
 
 
 class Handle:
@@ -371,12 +335,6 @@ def release(path: str | os.PathLike[str]) -> int:
     for handle in handles:
         handle.close(quietly=True)
     return len(handles)
-
-
-def check_seed(seed: int | None) -> int | None:
-    if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
-        raise InvalidInputError(f"seed: got {seed!r}, expected a whole number that is not negative")
-    return None if seed is None else int(seed)
 
 
 def _tallies(store: Store) -> list[Tally]:

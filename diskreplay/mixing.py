@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import check_number, check_whole
+from .arguments import check_number, check_seed, check_whole
 from .buffer import ReplayBuffer
 from .calls.view import View
 from .errors import InvalidInputError
-from .handle import check_seed
 from .nested import Batch, KeyPath, flatten, label, unflatten
 from .sampling.batches.contents import Fields, as_names, widened
 from .sampling.batches.layout import as_ids

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay.arguments import check_flag, check_number, check_optional_whole, check_whole
+from diskreplay.arguments import check_flag, check_number, check_optional_whole, check_seed, check_whole
 from diskreplay.errors import InvalidInputError, NotEnoughDataError, NotFoundError
-from diskreplay.handle import check_seed
 from diskreplay.nested import Batch
 from diskreplay.sampling.batches.contents import Fields, Fill, Goals, Offsets, Wanted, as_names
 from diskreplay.sampling.batches.large import Job
