@@ -1,5 +1,6 @@
 """Steps by their numbers, counted episode after episode, without a list that has an entry for each."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,16 +30,21 @@ def _move_to_steps(store: Address, ids: int, steps: int, count: int) -> None:
 
 
 class Numbering:
-    """The steps that were live when it was made: all of them, or those of one episode.
+    """The steps that were live when it was made: all of them, or those of the `chosen` episodes.
 
-    Indexing it with numbers gives their ids. `starts` has the number of each episode's first step.
+    Indexing it with a list of numbers gives their ids. `starts` has the number of each episode's first step.
     """
 
-    def __init__(self, buffer: Drawing, episode: Any = None) -> None:
+    def __init__(self, buffer: Drawing, chosen: Iterable[Any] | None = None) -> None:
         self._buffer, episodes = buffer, buffer.episodes
         with episodes._access() as batches:
-            keys = episodes._keys(batches) if episode is None else np.array([episodes._key(batches, episode)])
-            self._places, self._spans = Places(keys), table_of(batches.store, keys, _SPANS)
+            self._data = batches.store.manifest.data
+            self.keys = (
+                episodes._keys(batches)
+                if chosen is None
+                else np.array([episodes._key(batches, each) for each in chosen])
+            )
+            self._places, self._spans = Places(self.keys), table_of(batches.store, self.keys, _SPANS)
         self.starts = np.cumsum(self._spans["length"], dtype=np.int64)
         self._length = int(self.starts.max(initial=0))
         self.starts -= self._spans["length"]
@@ -47,7 +53,11 @@ class Numbering:
         return self._length
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Numbering) and np.array_equal(self._spans, other._spans)
+        return (
+            isinstance(other, Numbering)
+            and self._data == other._data
+            and np.array_equal(self._spans, other._spans)
+        )
 
     def __getitem__(self, numbers: Any) -> np.ndarray:
         return self.ids(*self.locate(numbers))
@@ -66,6 +76,8 @@ class Numbering:
     def ids(self, episodes: np.ndarray, places: np.ndarray) -> np.ndarray:
         ids, steps = self._spans["last_id"][episodes], self._spans["first_step"][episodes] + places
         with self._buffer.episodes._access() as batches:
+            if batches.store.manifest.data != self._data:
+                raise NotFoundError(f"{batches.store.root} was restored after its steps were numbered")
             _move_to_steps(batches.store.address, id(ids), id(steps), len(ids))
             batches.store.raise_fault()
         if (ids == NO_ID).any():

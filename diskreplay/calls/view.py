@@ -23,10 +23,11 @@ class Selecting(Drawing):
         Raises NotFoundError for an index that is out of range or a mask of another length.
         """
         with self._handle.access() as batches:
-            keys = np.unique(self.episodes._chosen(batches, episodes))
-            if self._selection:  # rows of a table can name any episode of the buffer
-                keys = keys[np.isin(keys, self._selection.keys)]
-            return self._view(batches, by_their_starts(batches.store, keys))
+            chosen = self.episodes._chosen(batches, episodes)
+            if self._selection is None:
+                return self._view(batches, by_their_starts(batches.store, np.unique(chosen)))
+            keys = self.episodes._keys(batches)  # rows of a table can name any episode of the buffer
+            return self._view(batches, keys[np.isin(keys, chosen)])
 
     def split(self, fraction: float, seed: int = 0) -> tuple[View, View]:
         """Two views: the rest, and `fraction` of the episodes, which `seed` picks at random.

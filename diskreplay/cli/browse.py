@@ -92,7 +92,7 @@ def show(
         if step_id is not None:
             return _show_step(buffer, np.array([step_id]), fields, json)
         index = -1 if episode is None else episode
-        ids = Numbering(buffer, index)
+        ids = Numbering(buffer, [index])
         if step is None:
             return _show_episode(buffer, ids, buffer.episodes.labels(index), fields, limit, json)
         if not -len(ids) <= step < len(ids):

@@ -12,7 +12,7 @@ Labels = dict[int, dict[str, Any]]  # by the episode's index
 
 
 def labels_of(buffer: Drawing) -> Labels:
-    return {index: labels for part in buffer.episodes._labelled() for index, _, labels in part}
+    return {index: labels for index, _, labels in buffer.episodes._each_labelled()}
 
 
 def give_labels(buffer: ReplayBuffer, labels: Labels) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from diskreplay.storage.schema import Field
 
 from .annotations import give_labels
 from .transfer import BufferLike, Transfer, new_buffer, path_of, write_from
+
+_LABELS_AT_ONCE = 1024
 
 
 def merge(
@@ -136,7 +139,7 @@ def _copy(
                 priority = buffer.priorities(batch["id"]) if has_priorities else default
                 copy.extend(**values, episode_end=batch["episode_end"], priority=priority)
                 progress(len(copy), total)
-            for part in buffer.episodes._labelled():
+            for part in batched(buffer.episodes._each_labelled(), _LABELS_AT_ONCE, strict=False):
                 indices = np.array([index for index, _, _ in part], np.int64)
                 places = indices if chosen is None else _places_in(chosen, indices)
                 pairs = zip(places.tolist(), part, strict=True)

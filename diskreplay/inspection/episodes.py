@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -91,7 +90,7 @@ class EpisodeReader:
         success: str | None = None,
     ) -> None:
         self._fields, self.walk = buffer.fields, Walk(buffer.episodes)
-        labelled = chain.from_iterable(buffer.episodes._labelled() if described else ())
+        labelled = buffer.episodes._each_labelled() if described else ()
         self.label_names = {name for _, _, labels in labelled for name in labels}
         self._measures = {str(measure): measure for measure in measures}
         if has_returns(buffer):

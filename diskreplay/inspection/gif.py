@@ -48,7 +48,7 @@ def render_episode(
         raise NotEnoughDataError(f"{buffer.path} is empty")
     image = choose_image(buffer, field, axes)
     with staged(destination, overwrite=overwrite, sources=[buffer.path]) as draft:
-        ids = Numbering(buffer, episode)
+        ids = Numbering(buffer, [episode])
         frames = read_frames(buffer, image, ids, max_frames)
         height, width = frames.shape[1:3]
         scale = max(1, COMFORTABLE_SIDE // max(height, width)) if scale is None else scale

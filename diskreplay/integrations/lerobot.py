@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -138,9 +137,8 @@ class BufferDataset(torch.utils.data.Dataset[Batch]):
                 tasks |= dict.fromkeys(piece["task"].tolist())
         else:
             self._episode_tasks: list[str | None] = [self._default_task] * len(steps.starts)
-            for index, _, labels in chain.from_iterable(self.buffer.episodes._labelled()):
-                if index < len(steps.starts):  # a writer may have added more since
-                    self._episode_tasks[index] = lerobot.episode_task(labels, self._default_task)
+            for index, _, labels in self.buffer.episodes._each_labelled(steps.keys):
+                self._episode_tasks[index] = lerobot.episode_task(labels, self._default_task)
         self._task_numbers = {task: i for i, task in enumerate(tasks or dict.fromkeys(self._episode_tasks))}
 
     def __len__(self) -> int:

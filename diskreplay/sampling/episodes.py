@@ -180,20 +180,21 @@ class Episodes(Sequence[Batch]):
     def labelled(self) -> dict[int, dict[str, Any]]:
         """The labels of every episode that has any, by its `id` in `table()` and in the episodes' order."""
         with self._access():
-            return {episode: labels for part in self._labelled() for _, episode, labels in part}
+            return {episode: labels for _, episode, labels in self._each_labelled()}
 
-    def _labelled(self) -> Iterator[list[tuple[int, int, dict[str, Any]]]]:
-        """The index, the id and the labels of each that has any, a few thousand at a time."""
+    def _each_labelled(self, keys: np.ndarray | None = None) -> Iterator[tuple[int, int, dict[str, Any]]]:
+        """The index, the id and the labels of each that has any. `keys` is an earlier list of them all."""
         with self._access() as batches:
-            store = batches.store
-            keys = self._keys(batches) if label_files.exist(store.root / store.manifest.data) else _NO_IDS
+            if not label_files.exist(batches.store.root / batches.store.manifest.data):
+                return
+            keys = self._keys(batches) if keys is None else keys
         for start in range(0, len(keys), SUMMARY_ROWS):
             if found := self._labels_around(part := keys[start : start + SUMMARY_ROWS]):
                 with self._access() as batches:
                     table = table_of(batches.store, part, _IDS)
                 live = np.flatnonzero(table["length"])
                 pairs = zip((start + live).tolist(), table["id"][live].tolist(), strict=True)
-                yield [(index, episode, found[episode]) for index, episode in pairs if episode in found]
+                yield from ((index, episode, found[episode]) for index, episode in pairs if episode in found)
 
     def _labels_around(self, keys: np.ndarray) -> dict[int, dict[str, Any]]:
         with self._access() as batches, files.storage_errors(batches.store.root):
@@ -227,7 +228,7 @@ class Scan(Iterator[Batch]):
     Each piece also has id, env, step, episode (its index when the scan began) and episode_end (the
     episode's last stored step). If asked for in `fields`, it has the priority too.
 
-    `group` is the keys of some episodes, which then stand for all, and the logs' heads when it began.
+    `group` narrows it to some episodes, as they were earlier: it is their keys, and `store.heads()` of then.
     """
 
     def __init__(
@@ -295,7 +296,7 @@ class Scan(Iterator[Batch]):
                 piece["priority"] = batches.state.read_priorities(ids)
             # Neighbours mostly share an episode, so only the last of each such run is looked up.
             keys, ends = piece.pop(" episode"), np.ones(len(ids), bool)
-            ends[:-1] = keys[:-1] != keys[1:]
+            ends[:-1] = (keys[:-1] != keys[1:]) | (ids[:-1] >= ids[1:])  # one may be chosen twice in a row
             lasts = np.flatnonzero(ends)
             ends[lasts] = are_last(batches.store, ids[lasts], self._heads)
         episodes = self._places.of(keys[lasts]).repeat(np.diff(lasts, prepend=-1))

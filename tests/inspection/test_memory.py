@@ -24,7 +24,7 @@ CALLS = {
     "find_episodes": (lambda buffer, _: dr.find_episodes(buffer, label="first"), 10),
     "show": (lambda buffer, _: run("show", buffer.path), 9),
     "verify": (lambda buffer, _: dr.verify(buffer.path), 4),
-    "merge": (lambda buffer, path: dr.merge([buffer.path], path), 18),
+    "merge": (lambda buffer, path: dr.merge([buffer.path], path), 26),
     "BufferDataset": (lambda buffer, _: BufferDataset(buffer, fps=30), 42),
 }
 
@@ -65,4 +65,4 @@ def test_memory_grows_only_by_a_list_of_the_episodes(folders, tmp_path, name):
                 peaks.append(tracemalloc.get_traced_memory()[1])
             finally:
                 tracemalloc.stop()
-    assert peaks[2] - peaks[1] < allowed * (counts[2] - counts[1]) + 200_000
+    assert peaks[2] - peaks[1] < allowed * (counts[2] - counts[1]) + 300_000

@@ -6,6 +6,7 @@ import torch
 from striped_frames import frames, numbers_in
 
 import diskreplay as dr
+from diskreplay.calls.numbering import Numbering
 from diskreplay.errors import InvalidInputError, NotFoundError
 from diskreplay.integrations.lerobot import BufferDataset
 
@@ -66,6 +67,14 @@ def test_a_step_that_is_evicted_just_after_its_draw_is_passed_over(buffer):
     assert (batch["index"].tolist(), batch["next.reward"].tolist()) == ([4, 2, 5], [11, 2, 12])
     with pytest.raises(NotFoundError, match="evicted"):
         dataset[0]
+
+
+def test_tasks_stay_with_their_episodes_when_one_goes_during_the_numbering(buffer):
+    buffer.episodes.label(1, task="wipe")
+    dataset, steps = BufferDataset(buffer), Numbering(buffer)
+    buffer.episodes.drop(0)
+    dataset._number(steps)
+    assert dataset[3]["task"] == "wipe"
 
 
 def test_policies_get_features_and_statistics_in_their_shapes(buffer):

@@ -47,6 +47,29 @@ def test_a_scan_beside_writers_keeps_to_the_episodes_as_they_were(writers, order
         assert list(found) == [step for step in expected if step in found]
 
 
+@pytest.mark.parametrize("length", [1, 3])
+def test_an_episode_that_is_chosen_twice_in_a_row_ends_twice(tmp_path, length):
+    with dr.ReplayBuffer(tmp_path) as buffer:
+        buffer.extend(terminated=(ends := np.arange(1, 3 * length + 1) % length == 0))
+        [piece] = buffer.scan(order="episode", episodes=[1, 1, 2])
+    assert piece["episode_end"].tolist() == ends.tolist()
+
+
+def test_a_view_of_a_view_keeps_its_order_and_ends_with_a_restore(tmp_path):
+    with dr.ReplayBuffer(tmp_path, 8) as owner:
+        with dr.ReplayBuffer(tmp_path, writer="actor") as actor:
+            actor.add(x=1), owner.add(x=1)
+            view = owner.select([0, 1])
+            for _ in range(20):  # the starts are evicted, which changes the buffer's own order
+                owner.add(x=1), actor.add(x=1)
+        assert np.array_equal(view.select([0, 1]).episodes.table(), view.episodes.table())
+        steps, rows = Numbering(owner), owner.episodes.table()
+        owner.checkpoint("now"), owner.restore("now")
+        for call in (lambda: view.select(rows), lambda: steps[[0]]):
+            with pytest.raises(dr.NotFoundError, match="restored"):
+                call()
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_step_keeps_its_number_until_it_is_gone(writers, seed):
     rng, buffer = np.random.default_rng(seed), writers[0]
@@ -56,7 +79,7 @@ def test_a_step_keeps_its_number_until_it_is_gone(writers, seed):
         [(step, index, place) for index, ids in enumerate(episodes) for place, step in enumerate(ids)]
     )
     assert len(steps) == len(expected) and steps == Numbering(buffer)
-    assert Numbering(buffer, 1)[[0, -1]].tolist() == [episodes[1][0], episodes[1][-1]]
+    assert Numbering(buffer, [1])[[0, -1]].tolist() == [episodes[1][0], episodes[1][-1]]
     play(writers, rng, 30)
     is_live, *places = steps.locate_ids(expected[:, 0])
     assert is_live.tolist() == np.isin(expected[:, 0], buffer.ids()).tolist() and steps != Numbering(buffer)

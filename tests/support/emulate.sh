@@ -39,8 +39,12 @@ case $system in
 windows)
     need wine wine wine64
     create win-64
-    # pip goes by this machine's markers, and so would leave out colorama. Newer pydantics need a DLL that Wine 8 lacks.
-    install "$home/python/Lib/site-packages" --platform win_amd64 ale-py colorama gymnasium jinja2 pillow "pydantic<2.7"
+    # pip goes by this machine's markers, and so would leave out colorama.
+    install "$home/python/Lib/site-packages" --platform win_amd64 ale-py colorama gymnasium jinja2 pillow
+    # Typer's pydantic takes random bytes from a DLL that Wine 8 lacks. This one passes that call on to an older one.
+    need x86_64-w64-mingw32-ld binutils-mingw-w64-x86-64
+    printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$home/random.def"
+    x86_64-w64-mingw32-ld --shared --entry 0 --output "$home/python/bcryptprimitives.dll" "$home/random.def"
     # Wine 8's own C runtime lacks functions that NumPy calls, so the one that came with Python is used.
     # Its manager of drives is left out, since every stat would wait for that.
     export WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=;mountmgr.sys="

@@ -43,7 +43,7 @@ def showcase(buffer: ReplayBuffer, notable: dict[str, np.ndarray]) -> list[dict[
     for names in titles.values():
         [episode] = episode_records(notable[names[0]], buffer.writers)
         with suppress(NotFoundError):  # a live writer has evicted it since the pass
-            ids = Numbering(buffer, notable[names[0]][0])
+            ids = Numbering(buffer, notable[names[0]])
             strips = [_filmstrip(buffer, image, ids) for image in images[:STRIP_FIELDS]]
             traces = {
                 name: _trace(

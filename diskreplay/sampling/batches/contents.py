@@ -140,7 +140,7 @@ class Contents:
             fields = unflatten((path, leaf_at(parts[part], path)) for path, part in self._leaf_parts)
         else:
             fields = {name: parts[part][name] for name, part in self._field_parts}
-        return fields | parts[0] | fields
+        return fields | parts[0] | fields  # the first sets the order, and the last the values
 
     def _group(self, offsets: Mapping[str, Any], repeats_edge: bool, relabeled: set[str]) -> list[Timed]:
         steps = {name: _check_offsets(name, value) for name, value in offsets.items()}

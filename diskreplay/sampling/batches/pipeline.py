@@ -207,7 +207,7 @@ class Batches:
                 )
             parts.append(part)
             for name in timed.names:
-                pads[name] = is_pad if name is timed.names[0] else is_pad.copy()
+                pads[name] = is_pad if name == timed.names[0] else is_pad.copy()
         batch = contents.joined(parts)
         batch["is_pad"] = pads
         return batch

@@ -90,14 +90,16 @@ def _list_unbroken(rule: WindowRule, starts: Address, count: int, ids: Address, 
             prefetch(first)
             prefetch(last)
         firsts[index], lasts[index] = first, last
-    for place in range(length if length < _FEW_OFFSETS else 0):  # the longer loop is the quicker one inside
-        offset = offsets[place]
-        for index in range(count):
-            words(ids)[index * length + place] = words(starts)[index] + offset
-    for index in range(count if length >= _FEW_OFFSETS else 0):
-        start, window = words(starts)[index], words(ids + 8 * index * length)
+    if length < _FEW_OFFSETS:  # the longer loop is quicker as the inner one
         for place in range(length):
-            window[place] = start + offsets[place]
+            offset = offsets[place]
+            for index in range(count):
+                words(ids)[index * length + place] = words(starts)[index] + offset
+    else:
+        for index in range(count):
+            start, window = words(starts)[index], words(ids + 8 * index * length)
+            for place in range(length):
+                window[place] = start + offsets[place]
     for index in range(count):
         is_whole = firsts[index] != 0
         if is_whole:
@@ -119,7 +121,7 @@ def _list_windows(address: Address, starts: int, count: int, ids: int, pads: int
     for first in range(0, count, LOCAL_WORDS):
         part, windows = data_of(starts) + 8 * first, data_of(ids) + 8 * first * length
         identifiers, out, is_pad = words(part), words(windows), octets(data_of(pads) + first * length)
-        scattered = 0
+        scattered = 0  # those that lie among other rows move to the front of `others`, to be walked below
         for other in range(_list_unbroken(rule, part, min(LOCAL_WORDS, count - first), windows, others)):
             index = words(others)[other]
             start, log = identifiers[index], log_of(store, identifiers[index])
