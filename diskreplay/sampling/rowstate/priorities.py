@@ -120,13 +120,13 @@ def _update(
             if tree:
                 prefetch_mass(as_tree(tree), log, row)
             live += 1
-        for index in range(live):
-            _store(cells[index], priorities[positions[index]], tally)
         if tree:
             for index in range(live):
                 mass = (priorities[positions[index]] + epsilon) ** alpha
                 put_mass(as_tree(tree), as_log(words(logs)[index]), words(rows)[index], mass)
             mend_rows(as_tree(tree), logs, rows, live)
+        for index in range(live):  # last, when their cells have come from memory
+            _store(cells[index], priorities[positions[index]], tally)
     return _ACCEPTED
 
 

@@ -217,12 +217,12 @@ def mend_rows(tree: Tree, logs: Address, rows: Address, count: int) -> None:
 @helper
 def _step_down(sums: Address, nodes: Address, targets: Address, index: int) -> None:
     node, target = words(nodes)[index], doubles(targets)[index]
-    children, total, below, child = doubles(sums + 64 * node + 8), 0.0, 0.0, 1
+    children, below, total, child = doubles(sums + 64 * node + 8), doubles(local()), 0.0, 1
+    below[1] = 0.0  # the mass below each child is looked up, since a choice would become a costly branch
     for sibling in range(7):
-        total += children[sibling]
+        below[sibling + 2] = total = total + children[sibling]
         child += total <= target
-        below = max(below, total * (total <= target))  # no branch, as it could not be predicted
-    words(nodes)[index], doubles(targets)[index] = 8 * node + child, target - below
+    words(nodes)[index], doubles(targets)[index] = 8 * node + child, target - below[child]
     prefetch(sums + 64 * (8 * node + child) + 8)
 
 
