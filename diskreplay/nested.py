@@ -66,14 +66,13 @@ def nester(paths: Sequence[KeyPath]) -> Callable[[list[Any]], Batch]:
         return lambda leaves: unflatten(zip(paths, leaves, strict=True))
     fields = unflatten(zip(paths, range(len(paths)), strict=True))
     plain = {name: 0 if isinstance(place, dict) else place for name, place in fields.items()}
-    names, places = tuple(plain), tuple(plain.values())
-    dicts = [(name, tuple(at), tuple(at.values())) for name, at in fields.items() if isinstance(at, dict)]
+    outer = list(plain.items())
+    dicts = [(name, list(at.items())) for name, at in fields.items() if isinstance(at, dict)]
 
     def nest(leaves: list[Any]) -> Batch:
-        leaf = leaves.__getitem__
-        tree = dict(zip(names, map(leaf, places)))  # noqa: B905 (the keyword triples the cost of the call)
-        for name, keys, inner in dicts:
-            tree[name] = dict(zip(keys, map(leaf, inner)))  # noqa: B905
+        tree = {name: leaves[place] for name, place in outer}
+        for name, inner in dicts:
+            tree[name] = {key: leaves[place] for key, place in inner}
         return tree
 
     return nest

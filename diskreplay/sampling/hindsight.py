@@ -204,4 +204,4 @@ def _one_each(name: str, result: Any, count: int) -> np.ndarray:
             f"{name} returned shape {array.shape} for {count} steps, expected ({count},) or ({count}, 1): "
             "it must be batched"
         )
-    return array.reshape(count)
+    return array if array.ndim == 1 else array[:, 0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay.arguments import check_number
 from diskreplay.errors import InvalidInputError
-from diskreplay.jit.compiling import helper, kernel
+from diskreplay.jit.compiling import compiled, helper, kernel
 from diskreplay.jit.operations import LOCAL_WORDS, data_of, doubles, local, prefetch, viewer, words
 from diskreplay.sampling.eligibility import NEXT_ALWAYS, lacks_next, random_unit
 from diskreplay.storage.format.records import NO_ID
@@ -137,7 +137,7 @@ class GoalChooser:
         totals = np.cumsum(shares)
         self._thresholds, self._has_random = totals / totals[-1] * chance, bool(shares[RANDOM])
         self._rule = GoalRule(store, self._thresholds.ctypes.data, gamma, reads_next)
-        self._address = self._rule.address
+        self._address, self._choose = self._rule.address, compiled(_choose)
 
     def choose(
         self, ids: np.ndarray, random_steps: Callable[[int], np.ndarray], distances: np.ndarray | None = None
@@ -148,7 +148,7 @@ class GoalChooser:
         `distances` is filled with how many steps ahead each goal lies, or -1.
         """
         goal_ids = random_steps(len(ids)) if self._has_random else np.empty(len(ids), np.int64)
-        _choose(self._address, id(ids), len(ids), id(goal_ids), 0 if distances is None else id(distances))
+        self._choose(self._address, id(ids), len(ids), id(goal_ids), 0 if distances is None else id(distances))
         return goal_ids
 
     def choose_in_memory(self, length: int, count: int, rng: np.random.Generator) -> np.ndarray:

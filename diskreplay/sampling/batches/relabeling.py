@@ -6,8 +6,8 @@ from typing import cast
 import numpy as np
 
 from diskreplay.errors import InvalidInputError
-from diskreplay.jit.compiling import kernel
-from diskreplay.jit.operations import LOCAL_WORDS, copy, data_of, local, prefetch, viewer, words
+from diskreplay.jit.compiling import compiled, kernel
+from diskreplay.jit.operations import LOCAL_WORDS, copy, data_of, local, octets, prefetch, viewer, words
 from diskreplay.nested import Batch, KeyPath, flatten, map_leaves, unflatten
 from diskreplay.sampling.eligibility import NEXT_ALWAYS
 from diskreplay.sampling.hindsight import Hindsight
@@ -17,7 +17,7 @@ from diskreplay.storage.schema import Schema
 from diskreplay.structs import Address, Record, record
 
 from .goals import GoalChooser, check_strategy
-from .layout import Swaps
+from .layout import INT64, Swaps
 from .reading import Reader
 from .windows import Window
 
@@ -40,6 +40,17 @@ def _swaps(hindsight: Hindsight, schema: Schema) -> Swaps:
     if by_key and all(leaf.shared and leaf.field == leaves[0].field and leaf.depth == 1 for leaf in leaves):
         return tuple((path, achieved) for path in desired)
     return ()
+
+
+@kernel
+def _list_relabeled(goal_ids: int, count: int, marks: int, rows: int) -> int:
+    """Mark the rows that have a new goal, and list them. Returns how many do."""
+    listed = 0
+    for index in range(count):
+        has_goal = words(data_of(goal_ids))[index] >= 0
+        octets(data_of(marks))[index], words(data_of(rows))[listed] = has_goal, index
+        listed += has_goal
+    return listed
 
 
 @record
@@ -109,6 +120,7 @@ class Relabeler:
         is_logged = ("reward",) in fields and ("reward",) not in reader.store.manifest.added
         skips_reward = is_logged and "reward" not in hindsight.info and reader.n_step == 1
         self._swaps = (*swaps, (("reward",), None)) if skips_reward else swaps
+        self._list_relabeled = compiled(_list_relabeled)
         self._window = Window(reader.store, np.arange(reader.n_step), NEXT_ALWAYS)
         self.changed_fields = {path[0] for path in self._desired} | {"reward", "terminated"}
         if reader.n_step > 1:  # a new goal can end a window sooner
@@ -166,8 +178,9 @@ class Relabeler:
             swaps=self._swaps,
             goal_ids=goal_ids,
         )
-        steps["relabeled"] = relabeled = goal_ids >= 0
-        rows, pairs = relabeled.nonzero()[0], None
+        relabeled, rows, pairs = np.empty(len(ids), bool), np.empty(len(ids), INT64), None
+        steps["relabeled"] = relabeled
+        rows = rows[: self._list_relabeled(id(goal_ids), len(ids), id(relabeled), id(rows))]
         if self._slices is not None and not self._reader.store.record.cold:  # cold reads need the gather
             obs, next_obs = steps["obs"], steps["next_obs"]
             pairs = np.empty((2, len(rows), self._slices.size // obs.itemsize), obs.dtype)
