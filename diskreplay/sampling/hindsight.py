@@ -118,7 +118,7 @@ class Hindsight:
         relabeled, choice = steps["relabeled"], self.compute_terminated
         if "reward" not in steps:
             steps["reward"] = np.zeros(len(relabeled), np.float32)
-        if choice not in (None, "keep") and "terminated" not in steps:
+        if "terminated" not in steps and choice not in (None, "keep"):
             steps["terminated"] = np.zeros(len(relabeled), bool)
         if not len(rows):
             return
@@ -143,7 +143,7 @@ class Hindsight:
             ended.put(rows, np.where(relabeled[rows], ends, ended.take(rows)))
         elif choice == "never":
             ended.put(rows[relabeled[rows]], False)
-        elif np.count_nonzero(ended):
+        elif len(ended.nonzero()[0]):
             doubtful = ended.take(rows).astype(bool) & relabeled[rows]
             if not np.array_equal(achieved[doubtful].astype(wanted.dtype), wanted[doubtful], equal_nan=True):
                 raise InvalidInputError(

@@ -148,7 +148,9 @@ class GoalChooser:
         `distances` is filled with how many steps ahead each goal lies, or -1.
         """
         goal_ids = random_steps(len(ids)) if self._has_random else np.empty(len(ids), np.int64)
-        self._choose(self._address, id(ids), len(ids), id(goal_ids), 0 if distances is None else id(distances))
+        self._choose(
+            self._address, id(ids), len(ids), id(goal_ids), 0 if distances is None else id(distances)
+        )
         return goal_ids
 
     def choose_in_memory(self, length: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -40,7 +40,7 @@ class Batches:
 
     def _reset(self) -> None:
         self._reader: Reader | None = None
-        self._plain: Layout | None = None  # set when a whole batch is one gather
+        self._plain: Layout | None = None  # set when one gather reads a whole batch
         self._relabeler: relabeling.Relabeler | None = None
         self._contents: dict[object, Contents] = {}
         self._outlined: tuple[Contents, Outline] | None = None
@@ -95,8 +95,9 @@ class Batches:
             reader = Reader(self.state, schema, self.n_step, self.gamma)
             if self.hindsight is not None:
                 self._relabeler = relabeling.Relabeler(self.hindsight, reader)
-            else:
-                self._plain = reader.plain_layout(tuple(schema.fields), _DISCOUNT)
+            if not self._relabeler or self.n_step == 1:
+                swaps = self._relabeler.swaps if self._relabeler else ()
+                self._plain = reader.plain_layout(tuple(schema.fields), _DISCOUNT, swaps=swaps)
             self._reader = reader
         return self._reader
 
@@ -233,7 +234,11 @@ class Batches:
         scope = self._whole if selection is None else self.scope(selection)
         if self._plain is not None and wanted is None:
             ids, weights = self._draw(scope.drawable, n, beta)
-            batch = self._plain.gather(ids, None, None, later)
+            if (relabeler := self._relabeler) is None:
+                batch = self._plain.gather(ids, None, None, later)
+            else:
+                goal_ids = relabeler.goals.choose(ids, scope.goals.uniform)
+                batch = relabeler.finish(self._plain.gather(ids, None, goal_ids), ids, goal_ids)
         else:
             contents = self.contents(wanted)
             ids, weights = self._draw(scope.drawable, n, beta)

@@ -31,7 +31,7 @@ class Reader:
         self._window: Window | None = None
 
     def plain_layout(
-        self, paths: tuple[KeyPath, ...], extras: tuple[str, ...], *, padded: bool = False
+        self, paths: tuple[KeyPath, ...], extras: tuple[str, ...], *, padded: bool = False, swaps: Swaps = ()
     ) -> Layout | None:
         """The layout whose gather gives all that `read` would for drawn rows, if there is one."""
         if any(path in self._added or path in self.state.overlays_to_read() for path in paths):
@@ -43,6 +43,7 @@ class Reader:
             self.n_step,
             self.gamma,
             padded,
+            swaps,
             direct=self._direct,
             recycler=self._recycler,
         )

@@ -119,7 +119,7 @@ class Relabeler:
         # A relabelled row's stored reward is about to be replaced, so a cache miss can be saved.
         is_logged = ("reward",) in fields and ("reward",) not in reader.store.manifest.added
         skips_reward = is_logged and "reward" not in hindsight.info and reader.n_step == 1
-        self._swaps = (*swaps, (("reward",), None)) if skips_reward else swaps
+        self.swaps = (*swaps, (("reward",), None)) if skips_reward else swaps
         self._list_relabeled = compiled(_list_relabeled)
         self._window = Window(reader.store, np.arange(reader.n_step), NEXT_ALWAYS)
         self.changed_fields = {path[0] for path in self._desired} | {"reward", "terminated"}
@@ -150,8 +150,6 @@ class Relabeler:
             batch = self._over_windows(read, extras, ids, goal_ids)
         else:
             batch = self._with_goals(read, extras, ids, goal_ids)
-            if self._hindsight.compute_terminated not in (None, "keep"):
-                batch["discount"][...] = np.where(batch["terminated"] | (ids < 0), 0.0, reader.gamma)
         if is_whole:
             return batch
         unwanted = set(read) - set(paths)
@@ -175,9 +173,13 @@ class Relabeler:
             n_step=last_ids is not None,
             padded=True,
             last_ids=last_ids,
-            swaps=self._swaps,
+            swaps=self.swaps,
             goal_ids=goal_ids,
         )
+        return self.finish(steps, ids, goal_ids, judges=last_ids is None)
+
+    def finish(self, steps: Batch, ids: np.ndarray, goal_ids: np.ndarray, judges: bool = True) -> Batch:
+        """Complete the relabelling of steps that were gathered with `swaps`."""
         relabeled, rows, pairs = np.empty(len(ids), bool), np.empty(len(ids), INT64), None
         steps["relabeled"] = relabeled
         rows = rows[: self._list_relabeled(id(goal_ids), len(ids), id(relabeled), id(rows))]
@@ -190,10 +192,12 @@ class Relabeler:
         elif not self._gathers_goals and len(rows):
             goals = self._hindsight.achieved(self._reader.read(self._achieved, goal_ids[rows])["next_obs"])
             self._hindsight.set_goals(steps, self._desired, rows, goals)
-        if last_ids is None:
+        if judges:
             if "reward" not in steps:  # then every real row needs one
                 rows, pairs = np.flatnonzero(ids >= 0), None
             self._hindsight.judge(steps, self._desired[0], rows, pairs)
+            if self._hindsight.compute_terminated not in (None, "keep") and "discount" in steps:
+                steps["discount"][...] = np.where(steps["terminated"] | (ids < 0), 0.0, self._reader.gamma)
         return steps
 
     def _over_windows(
