@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.sampling.batches.layout import as_ids
+from diskreplay.sampling.batches.layout import FLOAT32, as_ids
 from diskreplay.sampling.rewriting import add_fields, conformed, rewrite
 from diskreplay.sampling.rowstate.priorities import as_priorities
 from diskreplay.storage.format.json_values import MAX_METADATA_BYTES, as_json
@@ -24,10 +24,14 @@ class Editing(Properties):
         Raises:
             InvalidInputError: A priority is NaN, infinite or negative, or an id was never given out.
         """
-        ids = as_ids(ids, self._handle.largest_id)
-        values = as_priorities(priorities, ids.shape)
-        with self._handle.lock:
-            batches = self._handle.ready()
+        handle, values = self._handle, priorities
+        ids = as_ids(ids, handle.largest_id)
+        # A learner's errors are taken as they are, since converting them costs a tenth of the call.
+        is_plain = type(values) is np.ndarray and values.dtype is FLOAT32 and values.shape == ids.shape
+        if not (is_plain and values.flags.c_contiguous):
+            values = as_priorities(values, ids.shape)
+        with handle.lock:
+            batches = handle.batches or handle.ready()
             batches.store.refresh()
             if ids.size:
                 batches.reader()  # which refuses an empty buffer

@@ -11,7 +11,7 @@ from diskreplay.nested import Batch
 from diskreplay.storage.format.records import MAX_LOGS
 
 from . import ages, eligibility
-from .batches.layout import INT64, as_ids
+from .batches.layout import FLOAT32, INT64, as_ids, not_live
 from .eligibility import ANY_ROW, NEXT_ALWAYS, NEXT_UNLESS_TERMINAL, Rule, draw_uniform
 from .rowstate import tree_kernels
 from .rowstate.drawable_tree import DrawableTree
@@ -147,10 +147,11 @@ class Rows:
         """(smallest mass / mass) ** beta, with the buffer's smallest if that is kept, or else the batch's."""
         if type(beta) is not float:  # `draw` gets None unless the caller gave one
             beta = check_number("beta", beta)
-        tree = self._state.tree()
-        masses = tree.masses(as_ids(ids))
-        weights = np.empty(masses.shape, np.float32)
-        tree_kernels.importance_weights(id(masses), masses.size, tree.smallest, beta, id(weights))
+        tree, ids = self._state.tree().address, as_ids(ids)
+        masses, weights = np.empty(ids.shape), np.empty(ids.shape, FLOAT32)
+        position = tree_kernels.importance_weights(tree, id(ids), ids.size, beta, id(masses), id(weights))
+        if position >= 0:
+            raise not_live(ids.flat[position])
         return weights
 
     def _own_state(self) -> tuple[SamplerState, SumTree]:

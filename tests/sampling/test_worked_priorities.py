@@ -224,3 +224,16 @@ def test_the_counter_travels_with_its_token(tmp_path):
         assert buffer.masses(ids).tolist() == [15, 1, 10]
         draw_steps(buffer, draw, ids[:1])
         assert buffer.masses(ids).tolist() == [1, 4.5, 10]
+
+
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", ">f4", "<f8"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_priorities_of_any_precision_and_layout_are_taken_exactly(tmp_path, dtype, stride):
+    given = np.linspace(0.1, 9, 4 * stride, dtype=dtype)[::stride]
+    with dr.ReplayBuffer(tmp_path, sampler=dr.Prioritized(alpha=1, epsilon=0)) as buffer:
+        buffer.extend(action=range(4))
+        buffer.update_priorities(ids := buffer.ids(), given)
+        expected, given[2] = given.tolist(), np.nan
+        with pytest.raises(dr.InvalidInputError, match="nan at 2"):
+            buffer.update_priorities(ids[::-1], given)
+        assert buffer.priorities(ids).tolist() == buffer.masses(ids).tolist() == expected

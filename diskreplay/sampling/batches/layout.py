@@ -32,7 +32,7 @@ EXTRAS = {
     " episode": (request.EPISODE, Field((), np.int64)),
 }
 _MAX_KEPT_BYTES = 31 << 20  # glibc adapts to blocks of up to 32 MiB
-INT64 = np.dtype(np.int64)
+INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _empty = np.empty
 # Pairs of a leaf that holds a goal, and the leaf of the goal's step to read in its place.
 # With None, a relabelled row's value is not read at all.

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.errors import InvalidInputError
 from diskreplay.jit.compiling import helper, kernel
-from diskreplay.jit.operations import LOCAL_WORDS, data_of, doubles, local, prefetch, viewer, words
+from diskreplay.jit.operations import LOCAL_WORDS, data_of, doubles, local, prefetch, singles, viewer, words
 from diskreplay.sampling.batches.layout import not_live
 from diskreplay.storage.encodings.inputs import as_array
 from diskreplay.storage.format.records import BAD_STATE, NO_ID, SERIAL_BITS, Tally
@@ -84,6 +84,11 @@ def _feed(table: Address, tree_address: Address, log_address: Address, alpha: fl
     follow(tree, log)
 
 
+@helper
+def _float_at(values: Address, index: int, value_bytes: int) -> float:
+    return singles(values)[index] if value_bytes == 4 else doubles(values)[index]
+
+
 @kernel
 def _update(
     store_address: Address,
@@ -94,27 +99,29 @@ def _update(
     tally_address: Address,
     ids: int,
     values: int,
+    value_bytes: int,
     count: int,
 ) -> int:
     """Returns _ACCEPTED, _BAD_VALUE, or the position of an id that was never given out."""
     store, tally, logs, rows = as_store(store_address), as_tally(tally_address), local(), local()
-    identifiers, priorities = words(data_of(ids)), doubles(data_of(values))
+    identifiers, given = words(data_of(ids)), data_of(values)
     for index in range(count):
-        if not 0 <= priorities[index] < math.inf:
+        if not 0 <= _float_at(given, index, value_bytes) < math.inf:
             return _BAD_VALUE
         log = log_of(store, identifiers[index])
         is_foreign = identifiers[index] >> SERIAL_BITS != log.index and identifiers[index] != NO_ID
         if is_foreign or (log.owned and identifiers[index] >= id_of(log, log.head)):
             return index
     for start in range(0, count, LOCAL_WORDS):
-        live, cells, positions = 0, words(local()), words(local())
+        live, cells, priorities = 0, words(local()), doubles(local())
         for index in range(start, min(start + LOCAL_WORDS, count)):
             log = log_of(store, identifiers[index])
             row = live_row(log, identifiers[index])
             if row < 0:
                 tally.stale_updates += identifiers[index] != NO_ID
                 continue
-            words(logs)[live], words(rows)[live], positions[live] = words(store.logs)[log.index], row, index
+            words(logs)[live], words(rows)[live] = words(store.logs)[log.index], row
+            priorities[live] = _float_at(given, index, value_bytes)
             cells[live] = cell(marks_of(table, log).column, row)
             prefetch(cells[live])
             if tree:
@@ -122,11 +129,11 @@ def _update(
             live += 1
         if tree:
             for index in range(live):
-                mass = (priorities[positions[index]] + epsilon) ** alpha
+                mass = (priorities[index] + epsilon) ** alpha
                 put_mass(as_tree(tree), as_log(words(logs)[index]), words(rows)[index], mass)
             mend_rows(as_tree(tree), logs, rows, live)
         for index in range(live):  # last, when their cells have come from memory
-            _store(cells[index], priorities[positions[index]], tally)
+            _store(cells[index], priorities[index], tally)
     return _ACCEPTED
 
 
@@ -191,13 +198,15 @@ class Priorities:
         _admit(self.arrays.address, log.address, self._tally_address, id(values), len(values))
 
     def update(self, ids: np.ndarray, values: np.ndarray, tree: SumTree | None) -> None:
-        """The tree is kept up to date if its masses are made from priorities."""
+        """The values are float32 or float64. The tree is kept up to date if its masses are made from them."""
         masses = tree.source if tree else None
         summed, (alpha, epsilon) = (
             (tree.address, masses.powers) if tree and type(masses) is PriorityMasses else _NO_TREE
         )
         store, table, tally = self._store.address, self.arrays.address, self._tally_address
-        outcome = _update(store, table, summed, alpha, epsilon, tally, id(ids), id(values), ids.size)
+        outcome = _update(
+            store, table, summed, alpha, epsilon, tally, id(ids), id(values), values.itemsize, ids.size
+        )
         if outcome == _BAD_VALUE:
             check_priorities(values)
         elif outcome != _ACCEPTED:

@@ -372,10 +372,8 @@ def ids_at_points(address: Address, points: int, count: int, ids: int) -> None:
             words(data_of(ids))[start + index] = NO_ID if row < 0 else id_of(as_log(words(logs)[index]), row)
 
 
-@kernel
-def read_masses(address: Address, ids: int, count: int, masses: int) -> int:
-    """Returns the position of an id that is not live, or -1."""
-    tree = as_tree(address)
+@helper
+def _read_masses(tree: Tree, ids: int, count: int, masses: int) -> int:
     for index in range(count):
         identifier = words(data_of(ids))[index]
         log = log_of(as_store(tree.store), identifier)
@@ -387,10 +385,19 @@ def read_masses(address: Address, ids: int, count: int, masses: int) -> int:
 
 
 @kernel
-def importance_weights(masses: int, count: int, smallest: float, beta: float, weights: int) -> None:
-    """(smallest / mass) ** beta. With `smallest` 0, the smallest of these masses is taken."""
-    values = doubles(data_of(masses))
-    if smallest == 0:
+def read_masses(address: Address, ids: int, count: int, masses: int) -> int:
+    """Returns the position of an id that is not live, or -1."""
+    return _read_masses(as_tree(address), ids, count, masses)
+
+
+@kernel
+def importance_weights(address: Address, ids: int, count: int, beta: float, masses: int, weights: int) -> int:
+    """(smallest mass / mass) ** beta, by way of the array `masses`. It returns what `read_masses` does."""
+    tree, values = as_tree(address), doubles(data_of(masses))
+    position, smallest = _read_masses(tree, ids, count, masses), doubles(tree.top_minima)[0]
+    if position >= 0:
+        return position
+    if smallest == 0:  # the tree keeps no minima
         smallest = _MAX_MASS
         for index in range(count):
             smallest = min(smallest, values[index])
@@ -400,3 +407,4 @@ def importance_weights(masses: int, count: int, smallest: float, beta: float, we
         singles(data_of(weights))[index] = (
             np.float32(ratio) ** np.float32(beta) if ratio > 1e-30 else ratio**beta
         )
+    return -1
