@@ -63,14 +63,14 @@ def join_frames(leaf: LeafRecord, frames: Address, stack: Address, ahead: Addres
     if leaf.outer > 1 and depth == 4 and leaf.inner == 1:
         a, b, c, d = octets(sources[0]), octets(sources[1]), octets(sources[2]), octets(sources[3])
         pixels = int32s(stack)
-        step = 2 * _LINE if ahead else size
+        step = 4 * _LINE if ahead else size
         for start in range(0, size, step):
             for pixel in range(start, min(start + step, size)):
                 pixels[pixel] = a[pixel] | b[pixel] << 8 | c[pixel] << 16 | d[pixel] << 24
             if ahead:
                 for index in range(3 * only_newest, 4):
-                    prefetch(words(ahead)[index] + start)
-                    prefetch(words(ahead)[index] + start + _LINE)
+                    for line in range(4):
+                        prefetch(words(ahead)[index] + start + line * _LINE)
         return
     for index in range(depth):
         if leaf.outer > 1:
