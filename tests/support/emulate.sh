@@ -45,9 +45,12 @@ windows)
     need x86_64-w64-mingw32-ld binutils-mingw-w64-x86-64
     printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$home/random.def"
     x86_64-w64-mingw32-ld --shared --entry 0 --output "$home/python/bcryptprimitives.dll" "$home/random.def"
+    # It also lacks the call with which `shutil` would copy a file.
+    echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >"$home/python/Lib/site-packages/wine.pth"
     # Wine 8's own C runtime lacks functions that NumPy calls, so the one that came with Python is used.
     # Its manager of drives is left out, since every stat would wait for that, and so is its WMI, which crashes Python.
-    export WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=;mountmgr.sys=;wbemprox="
+    # Without its debugger, a crash no longer ends with the status 0.
+    export WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=;mountmgr.sys=;wbemprox=;winedbg.exe="
     [ -d "$WINEPREFIX" ] || wine winecfg -v win10
     export PYTHONPATH=Z:$PWD NUMBA_CACHE_DIR=Z:$home/kernels
     wine "$home/python/python.exe" "$@" </dev/null 2>&1 | cat # under Wine, Python can only write to a pipe
